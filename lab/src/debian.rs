@@ -1,0 +1,123 @@
+//! Fetches packages of any Debian suite, with apt's own signature checks, and installs none.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use regex_lite::Regex;
+use tempfile::TempDir;
+
+use crate::cache;
+use crate::host::{output, script};
+
+const KEYRING: &str = "usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// The one suite that every supported host's keyring can verify.
+pub(crate) const BASE_SUITE: &str = "bookworm";
+
+/// A private apt state, with the current package list of one suite.
+pub(crate) struct Suite {
+    state: TempDir,
+}
+
+impl Suite {
+    pub(crate) fn open(name: &str) -> Result<Self> {
+        let state = tempfile::tempdir_in(cache::root()?)?;
+        let dir = state.path();
+        for folder in ["lists/partial", "archives/partial", "none"] {
+            fs::create_dir_all(dir.join(folder))?;
+        }
+        let (mirror, keyring) = (mirror()?, keyring(name)?);
+        let source =
+            format!("deb [arch=amd64 signed-by={}] {mirror} {name} main", keyring.display());
+        fs::write(dir.join("sources.list"), source)?;
+        fs::write(dir.join("status"), "")?;
+        // The host's settings are kept for its proxy, but not its hooks, which need root.
+        let settings = format!(
+            r#"Dir::State "{0}"; Dir::State::status "{0}/status"; Dir::Cache "{0}";
+            Dir::Etc::SourceList "{0}/sources.list"; Dir::Etc::SourceParts "{0}/none";
+            Dir::Etc::PreferencesParts "{0}/none"; Acquire::Languages "none"; Acquire::Retries "3";
+            APT::Sandbox::User "root"; APT::Update::Error-Mode "any";
+            #clear APT::Update::Pre-Invoke;
+            #clear APT::Update::Post-Invoke;
+            #clear APT::Update::Post-Invoke-Success;
+            #clear Acquire::IndexTargets::deb::DEP-11;
+            #clear Acquire::IndexTargets::deb::Contents-deb;
+            "#,
+            dir.display()
+        );
+        fs::write(dir.join("apt.conf"), settings)?;
+        let suite = Self { state };
+        output(suite.apt("apt-get").args(["-qq", "update"])).with_context(|| {
+            format!("cannot fetch Debian {name} from {mirror}; EXOSCOPE_LAB_MIRROR names another")
+        })?;
+        Ok(suite)
+    }
+
+    /// The package with the highest numbers in its name, since point releases replace names.
+    pub(crate) fn newest(&self, pattern: &str) -> Result<String> {
+        let pattern = Regex::new(pattern)?;
+        let numbers = |name: &&str| -> Vec<u64> {
+            name.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok()).collect()
+        };
+        let names = output(self.apt("apt-cache").arg("pkgnames"))?;
+        let newest = names.lines().filter(|name| pattern.is_match(name)).max_by_key(numbers);
+        Ok(newest.with_context(|| format!("the mirror has no package like {pattern}"))?.to_owned())
+    }
+
+    pub(crate) fn dependencies(&self, package: &str) -> Result<Vec<String>> {
+        let text = output(self.apt("apt-cache").args(["depends", package]))?;
+        Ok(text
+            .lines()
+            .filter_map(|line| line.trim().strip_prefix("Depends: "))
+            .map(Into::into)
+            .collect())
+    }
+
+    /// Unpacks the package's files that match one of the shell patterns.
+    pub(crate) fn unpack(&self, package: &str, patterns: &[&str], into: &Path) -> Result<()> {
+        let download = tempfile::tempdir_in(self.state.path())?;
+        output(self.apt("apt-get").args(["-qq", "download", package]).current_dir(&download))?;
+        let mut untar =
+            script(r#"dpkg-deb --fsys-tarfile ./*.deb | tar -x -C "$1" --wildcards "${@:2}""#);
+        output(untar.arg(into).args(patterns).current_dir(&download))?;
+        Ok(())
+    }
+
+    fn apt(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.arg("-c").arg(self.state.path().join("apt.conf")).env("LC_ALL", "C");
+        command
+    }
+}
+
+/// An older host's keyring lacks the keys of newer suites, which the base suite's package has.
+fn keyring(suite: &str) -> Result<PathBuf> {
+    if suite == BASE_SUITE {
+        return Ok(Path::new("/").join(KEYRING));
+    }
+    let unpack =
+        |into: &Path| Suite::open(BASE_SUITE)?.unpack("debian-archive-keyring", &["./usr/*"], into);
+    Ok(cache::folder("keyring", unpack)?.join(KEYRING))
+}
+
+fn mirror() -> Result<String> {
+    if let Ok(mirror) = env::var("EXOSCOPE_LAB_MIRROR") {
+        return Ok(mirror);
+    }
+    let own = output(Command::new("apt-get").args([
+        "indextargets",
+        "--format=$(REPO_URI)",
+        "Label: Debian",
+        "Identifier: Packages",
+    ]))?;
+    let debootstrap = || {
+        let text = fs::read_to_string("/usr/sbin/debootstrap").ok()?;
+        let default = text.lines().find_map(|line| line.strip_prefix("DEF_MIRROR="))?;
+        Some(default.trim_matches('"').to_owned())
+    };
+    own.lines().next().map(str::to_owned).or_else(debootstrap).context(
+        "apt knows no Debian mirror; run `apt-get update`, or set EXOSCOPE_LAB_MIRROR to one",
+    )
+}

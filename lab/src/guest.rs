@@ -1,0 +1,167 @@
+//! A running guest: its shell and its monitor.
+
+use std::cell::RefCell;
+use std::fs;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdin};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::kernel::KernelFiles;
+use crate::lines::Lines;
+use crate::qmp::Qmp;
+
+/// A guest that the lab started. Dropping it ends QEMU and removes its files.
+pub struct Guest {
+    name: String,
+    qemu: Child,
+    input: ChildStdin,
+    output: Lines,
+    qmp: RefCell<Qmp>,
+    folder: TempDir,
+    kernel: Option<KernelFiles>,
+}
+
+impl Guest {
+    pub(crate) fn new(
+        name: String,
+        mut qemu: Child,
+        monitor: UnixStream,
+        folder: TempDir,
+        kernel: Option<KernelFiles>,
+    ) -> Result<Self> {
+        let input = qemu.stdin.take().context("QEMU has no input")?;
+        let output = Lines::new(qemu.stdout.take().context("QEMU has no output")?);
+        let qmp = Qmp::new(monitor).with_context(|| diagnosis(folder.path()))?.into();
+        Ok(Self { name, qemu, input, output, qmp, folder, kernel })
+    }
+
+    /// QEMU's `-name`, which no other guest on the host has.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// QEMU's process id.
+    pub fn pid(&self) -> u32 {
+        self.qemu.id()
+    }
+
+    /// A folder that goes when the guest does.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// The socket of [`Monitor::Free`](crate::Monitor::Free).
+    pub fn qmp_socket(&self) -> PathBuf {
+        self.folder().join("qmp")
+    }
+
+    /// The file of [`Ram::File`](crate::Ram::File).
+    pub fn ram_file(&self) -> PathBuf {
+        self.folder().join("ram")
+    }
+
+    /// The files of the kernel that it boots.
+    pub fn kernel(&self) -> Result<&KernelFiles> {
+        self.kernel.as_ref().context("this guest has no kernel")
+    }
+
+    /// Waits for the current boot to reach its shell.
+    pub fn wait_for_shell(&self) -> Result<()> {
+        self.output
+            .until(|line| line.ends_with("@@ready"))
+            .with_context(|| diagnosis(self.folder()))?;
+        Ok(())
+    }
+
+    /// Runs one line of shell in the guest, and returns its output if it succeeds.
+    pub fn run(&self, line: &str) -> Result<String> {
+        self.send(line)?;
+        let mut lines = (self.output.until(|line| line.starts_with("@@done ")))
+            .with_context(|| format!("{line}: {}", diagnosis(self.folder())))?;
+        let status = lines.pop().unwrap_or_default();
+        let output = lines.join("\n").trim_end().to_owned();
+        ensure!(status == "@@done 0", "`{line}` failed in the guest: {output}");
+        Ok(output)
+    }
+
+    /// Starts a process of this name that only sleeps, and returns its pid.
+    pub fn start_idle(&self, name: &str) -> Result<u32> {
+        Ok(self.run(&format!("workload idle 1 {name}"))?.parse()?)
+    }
+
+    /// Has the kernel restart the machine, and waits for the next shell.
+    pub fn reboot(&self) -> Result<()> {
+        self.send("reboot -f")?;
+        self.wait_for_shell()
+    }
+
+    /// Resets the machine with no warning to the kernel, and waits for the next shell.
+    pub fn reset(&self) -> Result<()> {
+        self.qmp("system_reset", json!({}))?;
+        self.wait_for_shell()
+    }
+
+    /// Ends QEMU at once, and leaves its files.
+    pub fn kill(&mut self) -> Result<()> {
+        self.qemu.kill()?;
+        self.qemu.wait()?;
+        Ok(())
+    }
+
+    /// Runs a QMP command.
+    pub fn qmp(&self, command: &str, arguments: Value) -> Result<Value> {
+        self.qmp.borrow_mut().execute(command, arguments)
+    }
+
+    /// Runs a command of the human monitor.
+    pub fn hmp(&self, line: &str) -> Result<String> {
+        let reply = self.qmp("human-monitor-command", json!({"command-line": line}))?;
+        Ok(reply.as_str().unwrap_or_default().trim().to_owned())
+    }
+
+    /// The names of all the events that QEMU has sent.
+    pub fn events(&self) -> Result<Vec<String>> {
+        self.qmp("query-status", json!({}))?;
+        Ok(self.qmp.borrow().events.clone())
+    }
+
+    /// Has QEMU write an ELF dump.
+    pub fn dump_elf(&self) -> Result<PathBuf> {
+        let path = self.folder().join("dump");
+        let _ = fs::remove_file(&path);
+        let protocol = format!("file:{}", path.display());
+        self.qmp("dump-guest-memory", json!({"paging": false, "protocol": protocol}))?;
+        Ok(path)
+    }
+
+    /// Has QEMU write the first `mib` of physical addresses as a raw image.
+    pub fn dump_raw(&self, mib: u64) -> Result<PathBuf> {
+        let path = self.folder().join("raw");
+        self.qmp("stop", json!({}))?;
+        self.qmp("pmemsave", json!({"val": 0, "size": mib << 20, "filename": path}))?;
+        self.qmp("cont", json!({}))?;
+        Ok(path)
+    }
+
+    fn send(&self, line: &str) -> Result<()> {
+        Ok((&self.input).write_all(format!("{line}\n").as_bytes())?)
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        let _ = self.kill();
+    }
+}
+
+fn diagnosis(folder: &Path) -> String {
+    let read = |name| {
+        String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap_or_default()).into_owned()
+    };
+    format!("QEMU said {:?}, and the kernel {:?}", read("stderr"), read("console"))
+}

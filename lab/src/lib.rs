@@ -1,0 +1,28 @@
+//! Boots real Debian guests for exoscope's tests, demo and benchmarks.
+//!
+//! The lab is the oracle, so it shares no code with the product. It takes symbols from the guest's
+//! `/proc/kallsyms`, layouts from `pahole` and translations from QEMU.
+
+mod cache;
+mod debian;
+mod guest;
+mod host;
+mod initramfs;
+mod kernel;
+mod lines;
+mod memory;
+mod pahole;
+mod procfs;
+mod qemu;
+mod qmp;
+mod tamper;
+
+pub use guest::Guest;
+pub use host::has_kvm;
+pub use kernel::{Kernel, KernelFiles, MODULES};
+pub use lines::Lines;
+pub use memory::{Edit, KernelMemory};
+pub use pahole::Layout;
+pub use procfs::{ProcModule, ProcTask};
+pub use qemu::{Machine, Monitor, Ram};
+pub use tamper::{ModuleTable, ProcessTable};

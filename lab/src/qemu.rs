@@ -1,0 +1,176 @@
+//! Describes a machine, and starts it under stock QEMU.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::{Context, Result};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{PTracer, Signal, set_parent_process_death_signal, set_ptracer};
+
+use crate::guest::Guest;
+use crate::kernel::Kernel;
+use crate::{has_kvm, initramfs};
+
+/// Where QEMU keeps the guest's RAM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ram {
+    /// In its own anonymous memory, as it does unless told otherwise.
+    Private,
+    /// In a shared file, [`Guest::ram_file`].
+    File,
+    /// In a shared file that has no name.
+    Memfd,
+}
+
+/// What QMP socket the product is left. The lab's own monitor has no path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Monitor {
+    /// One that is free, [`Guest::qmp_socket`].
+    Free,
+    /// None, as under libvirt.
+    None,
+}
+
+/// A machine to boot. Start from [`Machine::new`] and change fields.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    /// What it boots; without a kernel, it stays in its firmware.
+    pub kernel: Option<Kernel>,
+    /// The value of `-machine`.
+    pub machine_type: &'static str,
+    /// How many vCPUs it has.
+    pub cpus: u32,
+    /// How much RAM it has, in MiB.
+    pub mib: u64,
+    /// How that RAM is kept.
+    pub ram: Ram,
+    /// The size in MiB of each NUMA node, each a RAM block of its own. They add up to `mib`.
+    pub nodes: Vec<u64>,
+    /// The size in MiB of each DIMM, beyond `mib`.
+    pub dimms: Vec<u64>,
+    /// Whether the product gets a QMP socket.
+    pub monitor: Monitor,
+    /// Whether it has five-level paging.
+    pub five_levels: bool,
+    /// Whether it has page-table isolation.
+    pub isolation: bool,
+    /// More words for the kernel's command line.
+    pub kernel_arguments: &'static str,
+    /// More arguments for QEMU.
+    pub qemu_arguments: Vec<String>,
+    /// Files to put at the guest's root.
+    pub files: Vec<PathBuf>,
+}
+
+impl Machine {
+    /// A small `q35` machine with its RAM in a file, and a free QMP socket.
+    pub fn new(kernel: Kernel) -> Self {
+        Self {
+            kernel: Some(kernel),
+            machine_type: "q35",
+            cpus: 1,
+            mib: 384,
+            ram: Ram::File,
+            nodes: Vec::new(),
+            dimms: Vec::new(),
+            monitor: Monitor::Free,
+            five_levels: false,
+            isolation: false,
+            kernel_arguments: "",
+            qemu_arguments: Vec::new(),
+            files: Vec::new(),
+        }
+    }
+
+    /// Starts the machine and waits for its shell.
+    pub fn boot(&self) -> Result<Guest> {
+        let guest = self.start()?;
+        guest.wait_for_shell()?;
+        Ok(guest)
+    }
+
+    /// Starts the machine. QEMU ends with the guest's value, or with the calling thread.
+    pub fn start(&self) -> Result<Guest> {
+        static STARTED: AtomicU32 = AtomicU32::new(0);
+        let name =
+            format!("lab-{}-{}", std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
+        let folder = tempfile::Builder::new().prefix("exoscope-lab-").tempdir()?;
+        let dir = folder.path();
+        let (monitor, their_monitor) = UnixStream::pair()?;
+
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args(["-name", &name, "-nodefaults", "-no-user-config", "-display", "none"]);
+        qemu.args(["-machine", self.machine_type, "-smp", &self.cpus.to_string()]);
+        // Emulation has five levels whatever the host's CPU is.
+        let accelerator = if has_kvm() && !self.five_levels { "kvm" } else { "tcg" };
+        qemu.args([
+            "-accel",
+            accelerator,
+            "-cpu",
+            if self.five_levels { "max" } else { "max,la57=off" },
+        ]);
+        qemu.args(["-serial", "stdio", "-serial", &format!("file:{}/console", dir.display())]);
+        qemu.args(["-chardev", &format!("socket,id=lab,fd={}", their_monitor.as_raw_fd())]);
+        qemu.args(["-mon", "lab,mode=control"]);
+        if self.monitor == Monitor::Free {
+            qemu.args(["-qmp", &format!("unix:{}/qmp,server=on,wait=off", dir.display())]);
+        }
+        self.add_ram(&mut qemu, dir);
+        let files = self.kernel.map(Kernel::files).transpose()?;
+        if let Some(files) = &files {
+            qemu.arg("-kernel").arg(&files.vmlinuz);
+            qemu.arg("-initrd").arg(initramfs::build(files, &self.files, dir)?);
+            let isolation = if self.isolation { "pti=on" } else { "mitigations=off" };
+            qemu.arg("-append").arg(format!(
+                "console=ttyS1 quiet cryptomgr.notests no_timer_check {isolation} {}",
+                self.kernel_arguments
+            ));
+        }
+        qemu.args(&self.qemu_arguments);
+        qemu.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(dir.join("stderr"))?);
+        let prepare = move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            // Lets the product read private RAM without root under Yama. Fails where Yama is absent.
+            let _ = set_ptracer(PTracer::Any);
+            Ok(fcntl_setfd(&their_monitor, FdFlags::empty())?)
+        };
+        #[allow(unsafe_code)]
+        // SAFETY: the closure only makes system calls, which is safe between fork and exec.
+        unsafe {
+            qemu.pre_exec(prepare)
+        };
+        let child = qemu.spawn().context("cannot run QEMU; `make setup` installs it")?;
+        drop(qemu);
+        Guest::new(name, child, monitor, folder, files)
+    }
+
+    fn add_ram(&self, qemu: &mut Command, dir: &Path) {
+        let backend = |qemu: &mut Command, id: &str, mib: u64| {
+            let kind = match self.ram {
+                Ram::Private => "ram".to_owned(),
+                Ram::File => format!("file,share=on,mem-path={}/{id}", dir.display()),
+                Ram::Memfd => "memfd,share=on".to_owned(),
+            };
+            qemu.args(["-object", &format!("memory-backend-{kind},id={id},size={mib}M")]);
+        };
+        let total = self.mib + self.dimms.iter().sum::<u64>();
+        qemu.args(["-m", &format!("{}M,slots={},maxmem={total}M", self.mib, self.dimms.len())]);
+        for (index, &mib) in self.nodes.iter().enumerate() {
+            backend(qemu, &format!("node{index}"), mib);
+            qemu.args(["-numa", &format!("node,memdev=node{index}")]);
+        }
+        if self.nodes.is_empty() && self.ram != Ram::Private {
+            backend(qemu, "ram", self.mib);
+            qemu.args(["-machine", "memory-backend=ram"]);
+        }
+        for (index, &mib) in self.dimms.iter().enumerate() {
+            backend(qemu, &format!("dimm{index}"), mib);
+            qemu.args(["-device", &format!("pc-dimm,memdev=dimm{index}")]);
+        }
+    }
+}
