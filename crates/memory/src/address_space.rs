@@ -1,0 +1,97 @@
+//! One look at virtual memory.
+
+use std::cell::Cell;
+
+use crate::chunk::assemble;
+use crate::x86_64::{PageTables, REGION_SIZE, Region};
+use crate::{PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr, Word};
+
+const SLOTS: usize = 128;
+
+/// Reads through one set of page tables. Its translations live as long as its view does.
+pub struct AddressSpace<'a> {
+    view: View<'a>,
+    tables: PageTables,
+    regions: [Cell<Option<(u64, Region)>>; SLOTS],
+}
+
+impl<'a> AddressSpace<'a> {
+    /// The address space that `tables` describe.
+    #[inline]
+    pub fn new(view: View<'a>, tables: PageTables) -> Self {
+        Self { view, tables, regions: [const { Cell::new(None) }; SLOTS] }
+    }
+
+    /// The physical memory beneath.
+    pub fn view(&self) -> &View<'a> {
+        &self.view
+    }
+
+    /// The physical address behind a virtual one.
+    #[inline(always)]
+    pub fn translate(&self, at: VirtAddr) -> Result<PhysAddr, ReadError> {
+        let number = at.0 / REGION_SIZE;
+        let region = match self.regions[number as usize % SLOTS].get() {
+            Some((cached, region)) if cached == number => region,
+            _ => self.walk(at)?,
+        };
+        region.translate(&self.view, at)
+    }
+
+    /// Reads an integer.
+    #[inline(always)]
+    pub fn word<W: Word>(&self, at: VirtAddr) -> Result<W, ReadError> {
+        if at.page_offset() + size_of::<W>() as u64 > PAGE_SIZE {
+            return self.word_across_pages(at);
+        }
+        self.view.word(self.translate(at)?)
+    }
+
+    /// Reads bytes.
+    pub fn read(&self, at: VirtAddr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.read_with(|at| self.translate(at), at, into)
+    }
+
+    /// Reads bytes of another address space, such as a process's, in the same view.
+    pub fn read_other(
+        &self,
+        tables: PageTables,
+        at: VirtAddr,
+        into: &mut [u8],
+    ) -> Result<(), ReadError> {
+        self.read_with(|at| tables.region(&self.view, at)?.translate(&self.view, at), at, into)
+    }
+
+    /// Reads each run of pages that are physically adjacent in one go.
+    fn read_with(
+        &self,
+        translate: impl Fn(VirtAddr) -> Result<PhysAddr, ReadError>,
+        mut at: VirtAddr,
+        mut into: &mut [u8],
+    ) -> Result<(), ReadError> {
+        while !into.is_empty() {
+            let start = translate(at)?;
+            let mut run = PAGE_SIZE - at.page_offset();
+            while run < into.len() as u64 && translate(at + run)? == start + run {
+                run += PAGE_SIZE;
+            }
+            let (part, rest) = into.split_at_mut(into.len().min(run as usize));
+            self.view.read(start, part)?;
+            (at, into) = (at + run, rest);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn word_across_pages<W: Word>(&self, at: VirtAddr) -> Result<W, ReadError> {
+        assemble(|bytes| self.read(at, bytes))
+    }
+
+    #[inline(never)]
+    fn walk(&self, at: VirtAddr) -> Result<Region, ReadError> {
+        let number = at.0 / REGION_SIZE;
+        let region = self.tables.region(&self.view, at)?;
+        self.regions[number as usize % SLOTS].set(Some((number, region)));
+        Ok(region)
+    }
+}

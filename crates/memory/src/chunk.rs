@@ -1,0 +1,107 @@
+//! The only code that loads from mapped guest memory. It never makes a reference to it.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+
+use crate::{PAGE_SIZE, PhysAddr};
+
+/// Mapped sources hand out their RAM in aligned chunks of this size.
+pub const CHUNK_SIZE: u64 = 2 << 20;
+
+/// Some of the pages of one chunk.
+#[derive(Clone, Debug, Default)]
+pub struct PageSet([Cell<u64>; (CHUNK_SIZE / PAGE_SIZE / 64) as usize]);
+
+impl PageSet {
+    /// Adds the page of this address.
+    pub fn insert(&self, at: PhysAddr) {
+        let (word, bit) = self.place(at);
+        word.set(word.get() | bit);
+    }
+
+    /// Whether the page of this address is in the set.
+    #[inline]
+    pub fn contains(&self, at: PhysAddr) -> bool {
+        let (word, bit) = self.place(at);
+        word.get() & bit != 0
+    }
+
+    #[inline]
+    fn place(&self, at: PhysAddr) -> (&Cell<u64>, u64) {
+        let page = at.0 % CHUNK_SIZE / PAGE_SIZE;
+        (&self.0[page as usize / 64], 1 << (page % 64))
+    }
+}
+
+/// One chunk of guest RAM, mapped into this process.
+#[derive(Clone, Copy)]
+pub struct Chunk<'a> {
+    base: *const u8,
+    loadable: &'a PageSet,
+}
+
+impl<'a> Chunk<'a> {
+    /// A chunk of which only the `loadable` pages are touched. The rest are left to
+    /// [`PhysicalMemory::read`](crate::PhysicalMemory::read).
+    ///
+    /// # Safety
+    ///
+    /// Each page that is in `loadable` at any time in `'a` must stay readable, at its distance
+    /// from `base`, for the rest of `'a`.
+    pub unsafe fn new(base: *const u8, loadable: &'a PageSet) -> Self {
+        Self { base, loadable }
+    }
+
+    /// Loads a word in one instruction, unless it leaves the loadable page in which it starts.
+    #[inline]
+    pub(crate) fn load<W: Word>(self, at: PhysAddr) -> Option<W> {
+        // An image's segments can lie at any offset in its file.
+        #[repr(C, packed)]
+        struct Unaligned<W>(W);
+
+        if at.page_offset() + size_of::<W>() as u64 > PAGE_SIZE || !self.loadable.contains(at) {
+            return None;
+        }
+        let place = self.base.wrapping_add((at.0 % CHUNK_SIZE) as usize);
+        // SAFETY: the word lies in a page that `new` was promised is readable, and any bytes are
+        // a valid `Word`. The load is volatile because the guest writes at any time.
+        Some(unsafe { place.cast::<Unaligned<W>>().read_volatile() }.0.little_endian())
+    }
+}
+
+/// An unsigned integer that can be read from a guest.
+pub trait Word: Copy + sealed::Integer {}
+
+mod sealed {
+    pub trait Integer: Sized {
+        fn little_endian(self) -> Self;
+        fn from_low_bytes(bytes: [u8; 8]) -> Self;
+    }
+}
+
+macro_rules! words {
+    ($($integer:ty)*) => {$(
+        impl Word for $integer {}
+
+        impl sealed::Integer for $integer {
+            #[inline]
+            fn little_endian(self) -> Self {
+                Self::from_le(self)
+            }
+
+            #[inline]
+            fn from_low_bytes(bytes: [u8; 8]) -> Self {
+                u64::from_le_bytes(bytes) as Self
+            }
+        }
+    )*};
+}
+words!(u8 u16 u32 u64);
+
+/// Makes a word of the bytes that `fill` supplies.
+#[inline]
+pub(crate) fn assemble<W: Word, E>(fill: impl FnOnce(&mut [u8]) -> Result<(), E>) -> Result<W, E> {
+    let mut bytes = [0; 8];
+    fill(&mut bytes[..size_of::<W>()])?;
+    Ok(W::from_low_bytes(bytes))
+}

@@ -1,0 +1,24 @@
+//! Addresses, page tables, and one trait for each thing that a source of guest memory can do.
+//!
+//! This crate knows no operating system and no hypervisor. It is internal to exoscope, and its
+//! interface may change in any release.
+
+mod address;
+mod address_space;
+mod chunk;
+mod error;
+mod plan;
+mod source;
+mod view;
+pub mod x86_64;
+
+pub use address::{PAGE_SIZE, PhysAddr, VirtAddr};
+pub use address_space::AddressSpace;
+pub use chunk::{CHUNK_SIZE, Chunk, PageSet, Word};
+pub use error::{ReadError, SourceLost};
+pub use plan::ReadPlan;
+pub use source::{
+    Access, BatchedMemory, MappedMemory, PhysicalMemory, Piece, Presence, Registers, RunState,
+    Source,
+};
+pub use view::View;

@@ -1,0 +1,152 @@
+//! x86-64 paging, as in volume 3 of Intel's manual.
+
+use std::ops::Range;
+
+use crate::{PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr};
+
+const PRESENT: u64 = 1 << 0;
+const WRITABLE: u64 = 1 << 1;
+const LARGE: u64 = 1 << 7;
+const NO_EXECUTE: u64 = 1 << 63;
+/// The address bits of an entry, and of CR3, whose low bits may hold a PCID.
+const FRAME: u64 = 0x000f_ffff_ffff_f000;
+
+const CR0_PAGING: u64 = 1 << 31;
+const CR4_PAE: u64 = 1 << 5;
+const CR4_FIVE_LEVELS: u64 = 1 << 12;
+
+/// The span of one last-level table, or of one 2 MiB page.
+pub(crate) const REGION_SIZE: u64 = 2 << 20;
+
+/// The control registers of one vCPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Vcpu {
+    /// Says whether paging is on.
+    pub cr0: u64,
+    /// Names the top-level table.
+    pub cr3: u64,
+    /// Says how deep the tables are.
+    pub cr4: u64,
+}
+
+impl Vcpu {
+    /// The tables that this vCPU uses, unless it is in a mode that no 64-bit kernel runs in.
+    pub fn page_tables(self) -> Option<PageTables> {
+        let levels = if self.cr4 & CR4_FIVE_LEVELS == 0 { Levels::Four } else { Levels::Five };
+        (self.cr0 & CR0_PAGING != 0 && self.cr4 & CR4_PAE != 0)
+            .then_some(PageTables { root: PhysAddr(self.cr3 & FRAME), levels })
+    }
+}
+
+/// How deep page tables are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Levels {
+    /// 48-bit addresses.
+    Four = 4,
+    /// 57-bit addresses.
+    Five = 5,
+}
+
+/// A tree of page tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PageTables {
+    /// The top-level table.
+    pub root: PhysAddr,
+    /// Their depth.
+    pub levels: Levels,
+}
+
+/// Adjacent pages with the same rights, which are adjacent in physical memory too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Mapping {
+    /// Where they start.
+    pub start: VirtAddr,
+    /// Where they start in physical memory.
+    pub physical: PhysAddr,
+    /// How many bytes they hold.
+    pub len: u64,
+    /// Whether their last-level entries allow writes.
+    pub writable: bool,
+    /// Whether their last-level entries allow execution.
+    pub executable: bool,
+}
+
+/// How one aligned 2 MiB of virtual addresses is mapped: a directory entry, real or equivalent.
+#[derive(Clone, Copy)]
+pub(crate) struct Region(u64);
+
+impl Region {
+    #[inline(always)]
+    pub(crate) fn translate(self, view: &View<'_>, at: VirtAddr) -> Result<PhysAddr, ReadError> {
+        if self.0 & LARGE != 0 {
+            return Ok(PhysAddr(self.0 & FRAME) + at.0 % REGION_SIZE);
+        }
+        Ok(PhysAddr(entry(view, PhysAddr(self.0 & FRAME), at, 1)? & FRAME) + at.page_offset())
+    }
+}
+
+impl PageTables {
+    pub(crate) fn region(self, view: &View<'_>, at: VirtAddr) -> Result<Region, ReadError> {
+        let unused_bits = 64 - span(self.levels as u32 + 1).ilog2();
+        if ((at.0 << unused_bits) as i64 >> unused_bits) as u64 != at.0 {
+            return Err(ReadError::Unmapped(at));
+        }
+        let mut found = self.root.0;
+        for level in (2..=self.levels as u32).rev() {
+            found = entry(view, PhysAddr(found & FRAME), at, level)?;
+            if found & LARGE != 0 {
+                if level > 3 {
+                    return Err(ReadError::Unmapped(at));
+                }
+                // In a large page's entry, the low frame bits select a memory type.
+                let within = (span(level) - 1) & FRAME;
+                return Ok(Region(found & !within | at.0 & within & !(REGION_SIZE - 1)));
+            }
+        }
+        Ok(Region(found))
+    }
+
+    /// What is mapped in `range`, which starts and ends on 2 MiB boundaries.
+    pub fn mappings(self, view: &View<'_>, range: Range<VirtAddr>) -> Vec<Mapping> {
+        let mut mappings = Vec::new();
+        let mut table = [0; PAGE_SIZE as usize];
+        for start in (range.start.0..range.end.0).step_by(REGION_SIZE as usize).map(VirtAddr) {
+            let Ok(Region(found)) = self.region(view, start) else { continue };
+            if found & LARGE != 0 {
+                extend(&mut mappings, start, found, REGION_SIZE);
+            } else if view.read(PhysAddr(found & FRAME), &mut table).is_ok() {
+                let entries = table.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes));
+                for (page, found) in (0..).zip(entries).filter(|(_, found)| found & PRESENT != 0) {
+                    extend(&mut mappings, start + page * PAGE_SIZE, found, PAGE_SIZE);
+                }
+            }
+        }
+        mappings
+    }
+}
+
+fn extend(mappings: &mut Vec<Mapping>, start: VirtAddr, entry: u64, len: u64) {
+    let physical = PhysAddr(entry & FRAME);
+    let (writable, executable) = (entry & WRITABLE != 0, entry & NO_EXECUTE == 0);
+    match mappings.last_mut() {
+        Some(last)
+            if (last.start + last.len, last.physical + last.len) == (start, physical)
+                && (last.writable, last.executable) == (writable, executable) =>
+        {
+            last.len += len;
+        }
+        _ => mappings.push(Mapping { start, physical, len, writable, executable }),
+    }
+}
+
+/// How many bytes one entry of a table at this level maps.
+#[inline(always)]
+fn span(level: u32) -> u64 {
+    PAGE_SIZE << (9 * (level - 1))
+}
+
+#[inline(always)]
+fn entry(view: &View<'_>, table: PhysAddr, at: VirtAddr, level: u32) -> Result<u64, ReadError> {
+    let found: u64 = view.word(table + (at.0 >> span(level).ilog2()) % 512 * 8)?;
+    if found & PRESENT == 0 { Err(ReadError::Unmapped(at)) } else { Ok(found) }
+}

@@ -1,0 +1,179 @@
+//! The BTF encoding. Parsing only finds where each record starts, and the rest is decoded on
+//! demand: a kernel has some 150,000 types, of which a few dozen are wanted.
+
+/// Kernels have 4 to 8 MiB.
+pub const MAX_BTF_BYTES: usize = 64 << 20;
+
+const MAGIC_AND_VERSION: u32 = 0x01_eb9f;
+const MIN_HEADER: usize = 24;
+const RECORD: usize = 12;
+
+pub(crate) mod kind {
+    pub const INT: u8 = 1;
+    pub const POINTER: u8 = 2;
+    pub const ARRAY: u8 = 3;
+    pub const STRUCT: u8 = 4;
+    pub const UNION: u8 = 5;
+    pub const ENUM: u8 = 6;
+    pub const TYPEDEF: u8 = 8;
+    pub const RESTRICT: u8 = 11;
+    pub const TYPE_TAG: u8 = 18;
+    pub const ENUM64: u8 = 19;
+}
+
+/// For each kind, the bytes that follow its record once, and once for each of its items.
+const TRAILERS: [[u8; 2]; 20] = [
+    [0, 0],  // unknown
+    [4, 0],  // int
+    [0, 0],  // pointer
+    [12, 0], // array
+    [0, 12], // struct
+    [0, 12], // union
+    [0, 8],  // enum
+    [0, 0],  // forward declaration
+    [0, 0],  // typedef
+    [0, 0],  // volatile
+    [0, 0],  // const
+    [0, 0],  // restrict
+    [0, 0],  // function
+    [0, 8],  // function prototype
+    [4, 0],  // variable
+    [0, 12], // section
+    [0, 0],  // float
+    [4, 0],  // declaration tag
+    [0, 0],  // type tag
+    [0, 12], // 64-bit enum
+];
+
+/// Why some bytes are not BTF.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BtfError {
+    /// It is larger than [`MAX_BTF_BYTES`].
+    #[error("it claims {0} bytes, and the limit is {MAX_BTF_BYTES}")]
+    TooLarge(u64),
+    /// It does not start as little-endian BTF of version 1 does.
+    #[error("it has no BTF header")]
+    NoHeader,
+    /// The header places this section outside the data.
+    #[error("its {0} section lies outside it")]
+    SectionOutside(&'static str),
+    /// The type with this id runs past the end of its section.
+    #[error("type {0} is cut off")]
+    CutOff(usize),
+    /// The type with this id has a kind whose length is unknown.
+    #[error("type {id} has the unknown kind {kind}")]
+    UnknownKind {
+        /// The type.
+        id: usize,
+        /// Its kind.
+        kind: u8,
+    },
+}
+
+pub(crate) struct Btf {
+    bytes: Vec<u8>,
+    strings: std::ops::Range<usize>,
+    /// Where each record starts, from type 1 on.
+    starts: Vec<u32>,
+    /// The ids of the structures and enumerations that have a name.
+    named: Vec<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Record<'a> {
+    pub name: u32,
+    pub kind: u8,
+    pub flagged: bool,
+    pub size_or_type: u32,
+    count: usize,
+    /// The rest of the data, of which only the first `count` items belong to this record.
+    trailer: &'a [u8],
+}
+
+impl<'a> Record<'a> {
+    fn at(bytes: &'a [u8]) -> Option<Self> {
+        let (head, trailer) = bytes.split_first_chunk::<RECORD>()?;
+        let [name, info, size_or_type] = words(head);
+        let (kind, count) = ((info >> 24) as u8 & 0x7f, info as usize & 0xff_ffff);
+        Some(Self { name, kind, flagged: info >> 31 != 0, size_or_type, count, trailer })
+    }
+
+    /// The items that follow the record, each of `WORDS` words.
+    pub fn items<const WORDS: usize>(self) -> impl Iterator<Item = [u32; WORDS]> + use<'a, WORDS> {
+        let count = if self.kind == kind::ARRAY { 1 } else { self.count };
+        self.trailer.chunks_exact(WORDS * 4).take(count).map(words)
+    }
+}
+
+impl Btf {
+    pub fn parse(bytes: Vec<u8>) -> Result<Self, BtfError> {
+        if bytes.len() > MAX_BTF_BYTES {
+            return Err(BtfError::TooLarge(bytes.len() as u64));
+        }
+        let [magic, header_len] = words(bytes.get(..MIN_HEADER).ok_or(BtfError::NoHeader)?);
+        let header = bytes.get(..header_len as usize).unwrap_or_default();
+        if magic & 0xff_ffff != MAGIC_AND_VERSION || header.len() < MIN_HEADER {
+            return Err(BtfError::NoHeader);
+        }
+        let section = |name, field: usize| {
+            let [offset, len] = header.get(field..field + 8).map_or([0, 0], words);
+            let start = header.len() + offset as usize;
+            let range = start..start + len as usize;
+            if range.end > bytes.len() { Err(BtfError::SectionOutside(name)) } else { Ok(range) }
+        };
+        let (types, strings) = (section("type", 8)?, section("string", 16)?);
+        // From Linux 7.1, the header may point at the lengths of kinds that are newer than we are.
+        let newer_kinds = bytes[section("layout", 24)?].as_chunks::<4>().0;
+
+        let mut starts = Vec::with_capacity(types.len() / 24);
+        let mut named = Vec::new();
+        let mut at = types.start;
+        while at < types.end {
+            let id = starts.len() + 1;
+            let record = Record::at(&bytes[at..types.end]).ok_or(BtfError::CutOff(id))?;
+            let kind = record.kind;
+            let [once, each] = match TRAILERS.get(usize::from(kind)) {
+                Some(&known) => known,
+                None => match newer_kinds.get(usize::from(kind)) {
+                    Some(&[once, each, ..]) => [once, each],
+                    None => return Err(BtfError::UnknownKind { id, kind }),
+                },
+            };
+            starts.push(at as u32);
+            if record.name != 0 && matches!(kind, kind::INT | kind::STRUCT | kind::ENUM) {
+                named.push(id as u32);
+            }
+            at += RECORD + usize::from(once) + usize::from(each) * record.count;
+            if at > types.end {
+                return Err(BtfError::CutOff(id));
+            }
+        }
+        Ok(Self { bytes, strings, starts, named })
+    }
+
+    pub fn record(&self, id: u32) -> Option<Record<'_>> {
+        Record::at(&self.bytes[*self.starts.get(id.checked_sub(1)? as usize)? as usize..])
+    }
+
+    /// The first integer, structure or enumeration of this kind and name.
+    pub fn find(&self, kind: u8, name: &str) -> Option<Record<'_>> {
+        let mut named = self.named.iter().filter_map(|&id| self.record(id));
+        named.find(|record| record.kind == kind && self.is_named(record.name, name))
+    }
+
+    pub fn is_named(&self, offset: u32, name: &str) -> bool {
+        let strings = &self.bytes[self.strings.clone()];
+        let found =
+            strings.get(offset as usize..).and_then(|rest| rest.strip_prefix(name.as_bytes()));
+        found.is_some_and(|rest| rest.first() == Some(&0))
+    }
+
+    pub fn len(&self) -> usize {
+        self.starts.len()
+    }
+}
+
+/// The first `N` words of `bytes`, which has that many.
+fn words<const N: usize>(bytes: &[u8]) -> [u32; N] {
+    std::array::from_fn(|index| u32::from_le_bytes(bytes.as_chunks().0[index]))
+}
