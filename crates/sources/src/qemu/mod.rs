@@ -1,0 +1,67 @@
+//! A guest under stock QEMU. Its RAM comes from QEMU's process; its monitor, if one is free, only
+//! says where that RAM lies, and gives registers and the run state.
+
+mod backing;
+mod command_line;
+mod guess;
+mod monitor;
+mod process;
+mod qmp;
+
+use std::path::Path;
+use std::time::Duration;
+
+use exoscope_memory::Source;
+
+use self::monitor::Monitor;
+pub(crate) use self::process::{QemuProcess, exited, processes};
+use self::qmp::Qmp;
+use crate::ram::Layout;
+use crate::{OpenError, Opened};
+
+/// How long to wait for a socket that the user named, and for one that is merely worth a try.
+const NAMED_SOCKET_PATIENCE: Duration = Duration::from_secs(3);
+const FOUND_SOCKET_PATIENCE: Duration = Duration::from_millis(250);
+
+pub(crate) fn open_socket(socket: &Path) -> Result<Opened, OpenError> {
+    let mut qmp = Qmp::connect(socket, NAMED_SOCKET_PATIENCE)?;
+    let process = QemuProcess::behind(&mut qmp)?;
+    assemble(&process, Some((socket, monitor::layout(&mut qmp)?)))
+}
+
+pub(crate) fn open_pid(pid: &str) -> Result<Opened, OpenError> {
+    let process = pid.parse().ok().and_then(QemuProcess::new).ok_or_else(|| {
+        OpenError::not_found(
+            "no QEMU has this process id",
+            "`exoscope vms` lists the running guests",
+        )
+    })?;
+    let sockets = process.qmp_sockets();
+    let ask = |socket: &Path| {
+        let mut qmp = Qmp::connect(socket, FOUND_SOCKET_PATIENCE).ok()?;
+        // A later QEMU may have taken the path over.
+        QemuProcess::behind(&mut qmp).ok().filter(|behind| behind.pid() == process.pid())?;
+        monitor::layout(&mut qmp).ok()
+    };
+    assemble(&process, sockets.iter().find_map(|socket| Some((socket.as_path(), ask(socket)?))))
+}
+
+fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<Opened, OpenError> {
+    let presence = process.presence()?;
+    let maps = process.maps()?;
+    let layouts: Vec<Layout> = match &monitor {
+        Some((_, layout)) => vec![layout.clone()],
+        None => guess::layouts(&process.command_line, &maps)?,
+    };
+    let (memories, kind) = backing::open(process, &maps, layouts)?;
+    let mut source = Source::new(memories);
+    source.presence = Some(Box::new(presence));
+    let guest = process.discovered();
+    let route = if monitor.is_some() { "with QMP" } else { "without QMP" };
+    if let Some((socket, _)) = monitor {
+        source.registers = Some(Box::new(Monitor::new(socket)));
+        source.run_state = Some(Box::new(Monitor::new(socket)));
+    }
+    let description = format!("QEMU (pid {}), {kind}, {route}", process.pid());
+    Ok(Opened { source, name: guest.name, uuid: guest.uuid, description })
+}

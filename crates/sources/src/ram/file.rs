@@ -1,0 +1,65 @@
+//! A file that holds RAM, mapped once and read-only.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
+
+use exoscope_memory::SourceLost;
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{SeekFrom, seek};
+
+use super::sigbus::Guard;
+
+pub(crate) struct RamFile {
+    // Declared before the mapping, so that it is dropped first.
+    guard: Guard,
+    mapping: MmapRaw,
+    file: File,
+    failure: OnceLock<io::Error>,
+}
+
+impl RamFile {
+    pub fn new(file: File) -> io::Result<Self> {
+        // On hugetlbfs, a mapping would otherwise reserve a huge page for every hole.
+        let mapping = MmapOptions::new().no_reserve_swap().map_raw_read_only(&file)?;
+        Ok(Self { guard: Guard::new(&mapping)?, mapping, file, failure: OnceLock::new() })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.mapping.len() as u64
+    }
+
+    pub fn as_ptr(&self) -> *const u8 {
+        self.mapping.as_ptr()
+    }
+
+    /// Copies bytes with a system call, which unlike a load does not fill a hole of a tmpfs file.
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> bool {
+        self.file.read_exact_at(into, offset).map_err(|error| self.failure.set(error)).is_ok()
+    }
+
+    /// The parts of a range that are not holes.
+    pub fn data(&self, within: Range<u64>) -> Vec<Range<u64>> {
+        let mut parts = Vec::new();
+        let mut at = within.start;
+        while let Some(start) =
+            seek(&self.file, SeekFrom::Data(at)).ok().filter(|&start| start < within.end)
+        {
+            at = seek(&self.file, SeekFrom::Hole(start)).unwrap_or(within.end).max(start + 1);
+            parts.push(start..at.min(within.end));
+        }
+        parts
+    }
+
+    pub fn health(&self) -> Result<(), SourceLost> {
+        match self.failure.get() {
+            None if !self.guard.has_faulted() => Ok(()),
+            Some(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
+                Err(SourceLost(format!("the memory file cannot be read: {error}")))
+            }
+            _ => Err(SourceLost("the memory file shrank while it was being read".into())),
+        }
+    }
+}

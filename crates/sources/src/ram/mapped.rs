@@ -1,0 +1,143 @@
+//! RAM in files: an image, or what a hypervisor shares.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use exoscope_memory::{
+    Access, CHUNK_SIZE, Chunk, MappedMemory, PAGE_SIZE, PageSet, PhysAddr, PhysicalMemory,
+    ReadError, SourceLost,
+};
+
+use super::{Layout, RamFile};
+
+/// How many chunks' page sets are allocated together, so that attaching does not grow with RAM.
+const GROUP: usize = 128;
+
+type Group = OnceCell<Box<[PageSet; GROUP]>>;
+
+/// A load from a hole would make the host back RAM that the guest never touched. So a page is first
+/// read with a system call, and is loaded from only once it has shown a byte that is not zero.
+pub(crate) struct MappedRam {
+    files: Arc<[RamFile]>,
+    layout: Layout,
+    /// For each region, the pages that are known to be backed.
+    backed: Vec<Vec<Group>>,
+}
+
+impl MappedRam {
+    /// Each block of the layout is the file of that index. Regions beyond its end are left out.
+    pub fn new(files: Arc<[RamFile]>, layout: &Layout) -> Self {
+        let mut regions = layout.regions().to_vec();
+        for region in &mut regions {
+            region.len = region.len.min(files[region.block].len().saturating_sub(region.offset));
+        }
+        let layout = Layout::new(regions);
+        let groups = |len: u64| vec![Group::new(); (len / CHUNK_SIZE) as usize / GROUP + 1];
+        let backed = layout.regions().iter().map(|region| groups(region.len)).collect();
+        Self { files, layout, backed }
+    }
+
+    /// The mapping and the backed pages of a chunk that lies wholly in one region.
+    fn whole_chunk(&self, start: PhysAddr) -> Option<(*const u8, &PageSet)> {
+        let (index, region) =
+            self.layout.find(start).filter(|(_, region)| region.end() - start >= CHUNK_SIZE)?;
+        let number = ((start - region.start) / CHUNK_SIZE) as usize;
+        let group = self.backed[index][number / GROUP]
+            .get_or_init(|| Box::new(std::array::from_fn(|_| PageSet::default())));
+        let base = self.files[region.block].as_ptr().wrapping_add(region.offset_of(start) as usize);
+        Some((base, &group[number % GROUP]))
+    }
+}
+
+impl PhysicalMemory for MappedRam {
+    fn ranges(&self) -> Vec<Range<PhysAddr>> {
+        self.layout.ranges()
+    }
+
+    fn populated(&self, within: Range<PhysAddr>) -> Vec<Range<PhysAddr>> {
+        let Some((_, region)) = self.layout.find(within.start) else { return Vec::new() };
+        let address = |offset: u64| region.start + (offset - region.offset);
+        let data = self.files[region.block]
+            .data(region.offset_of(within.start)..region.offset_of(within.end));
+        data.into_iter().map(|part| address(part.start)..address(part.end)).collect()
+    }
+
+    fn read(&self, at: PhysAddr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.layout.read(at, into, |region, at, part| {
+            self.files[region.block].read(region.offset_of(at), part)
+        })?;
+        if at.page_offset() + into.len() as u64 <= PAGE_SIZE
+            && into.iter().any(|&byte| byte != 0)
+            && let Some((_, backed)) = self.whole_chunk(at - at.0 % CHUNK_SIZE)
+        {
+            backed.insert(at);
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> Access<'_> {
+        Access::Mapped(self)
+    }
+
+    fn health(&self) -> Result<(), SourceLost> {
+        self.files.iter().try_for_each(RamFile::health)
+    }
+}
+
+impl MappedMemory for MappedRam {
+    #[allow(unsafe_code)]
+    fn chunk(&self, start: PhysAddr) -> Option<Chunk<'_>> {
+        let (base, backed) = self.whole_chunk(start)?;
+        // SAFETY: the whole chunk lies in a region, which `new` kept within a mapping that lives as
+        // long as `self`. If the file shrinks, the mapping's guard makes it read as zeros.
+        Some(unsafe { Chunk::new(base, backed) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::unix::fs::{FileExt, MetadataExt};
+
+    use exoscope_memory::{ReadPlan, View};
+    use rustix::fs::{MemfdFlags, memfd_create};
+
+    use super::*;
+
+    const SIZE: u64 = 8 << 20;
+    const WRITTEN: PhysAddr = PhysAddr(5 << 20);
+
+    fn shared_ram() -> (File, MappedRam) {
+        let file = File::from(memfd_create("ram", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(SIZE).unwrap();
+        file.write_all_at(&[7], WRITTEN.0).unwrap();
+        let files = [RamFile::new(file.try_clone().unwrap()).unwrap()];
+        (file, MappedRam::new(files.into(), &Layout::around_hole(&[SIZE], SIZE)))
+    }
+
+    #[test]
+    fn reading_every_page_fills_no_hole() {
+        let (file, ram) = shared_ram();
+        let blocks = file.metadata().unwrap().blocks();
+        let mut plan = ReadPlan::default();
+        let view = View::new(&ram, &mut plan);
+        let pages = (0..2 * SIZE).step_by(PAGE_SIZE as usize);
+        assert_eq!(pages.map(|at| view.word::<u64>(PhysAddr(at % SIZE)).unwrap()).sum::<u64>(), 14);
+        assert_eq!(file.metadata().unwrap().blocks(), blocks);
+    }
+
+    #[test]
+    fn a_load_from_a_file_that_shrank_is_an_error_and_no_signal() {
+        let (file, ram) = shared_ram();
+        let mut plan = ReadPlan::default();
+        let view = View::new(&ram, &mut plan);
+        assert_eq!(
+            (view.word(WRITTEN), view.word(WRITTEN), ram.health()),
+            (Ok(7_u8), Ok(7_u8), Ok(()))
+        );
+        file.set_len(0).unwrap();
+        assert_eq!(view.word(WRITTEN), Ok(0_u8));
+        assert!(ram.health().unwrap_err().0.contains("shrank"));
+    }
+}

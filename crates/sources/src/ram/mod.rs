@@ -1,0 +1,12 @@
+//! The two ways in which RAM reaches this process, and where it lies in the guest.
+
+mod file;
+mod layout;
+mod mapped;
+mod remote;
+mod sigbus;
+
+pub(crate) use file::RamFile;
+pub(crate) use layout::{GIB, Layout, MIB, Region, pci_hole_starts};
+pub(crate) use mapped::MappedRam;
+pub(crate) use remote::RemoteRam;

@@ -1,0 +1,91 @@
+//! Turns what the user typed into a source.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use exoscope_memory::Presence;
+
+use crate::qemu::{self, QemuProcess};
+use crate::{OpenError, Opened, image};
+
+/// A guest that runs on this host.
+#[derive(Clone, Debug)]
+pub struct Discovered {
+    /// The hypervisor's name for it.
+    pub name: String,
+    /// A target that means this guest and no other.
+    pub target: String,
+    /// What runs it: `qemu`, `libvirt` or `proxmox`.
+    pub hypervisor: &'static str,
+    /// The process that runs it.
+    pub pid: Option<u32>,
+    /// Its UUID.
+    pub uuid: Option<String>,
+    /// Its Proxmox VMID.
+    pub id: Option<String>,
+}
+
+impl Discovered {
+    fn answers_to(&self, name: &str) -> bool {
+        self.name == name
+            || self.id.as_deref() == Some(name)
+            || self.uuid.as_ref().is_some_and(|uuid| uuid.eq_ignore_ascii_case(name))
+    }
+}
+
+/// The guests that run on this host.
+pub fn discover() -> Vec<Discovered> {
+    qemu::processes().iter().map(QemuProcess::discovered).collect()
+}
+
+/// The running guest, if any, whose RAM is this file.
+pub fn writer_of(file: &Path) -> Option<Box<dyn Presence>> {
+    let writer = qemu::processes().into_iter().find(|process| process.maps_file(file))?;
+    Some(Box::new(writer.presence().ok()?))
+}
+
+/// Opens a target in any of its forms.
+pub fn open(target: &OsStr) -> Result<Opened, OpenError> {
+    if let Some(socket) = target.as_bytes().strip_prefix(b"qmp:") {
+        return qemu::open_socket(Path::new(OsStr::from_bytes(socket)));
+    }
+    let (path, text) = (Path::new(target), target.to_string_lossy());
+    match text.split_once(':') {
+        Some(("pid", pid)) => qemu::open_pid(pid),
+        Some(("libvirt", name)) => open_one(named(name, |guest| guest.hypervisor == "libvirt")),
+        // A guest's name may hold a slash too, but a file that is there comes first.
+        _ if text.contains('/') && path.try_exists().unwrap_or(true) => image::open(path),
+        _ => match named(&text, |_| true) {
+            guests if guests.is_empty() && (text.contains('/') || path.exists()) => {
+                image::open(path)
+            }
+            guests if !guests.is_empty() && path.is_file() => Err(OpenError::unusable(
+                "both a file and a running guest have this name",
+                format!("say ./{text} for the file, or {} for the guest", guests[0].target),
+            )),
+            guests => open_one(guests),
+        },
+    }
+}
+
+fn named(name: &str, is_wanted: impl Fn(&Discovered) -> bool) -> Vec<Discovered> {
+    discover().into_iter().filter(|guest| guest.answers_to(name) && is_wanted(guest)).collect()
+}
+
+fn open_one(guests: Vec<Discovered>) -> Result<Opened, OpenError> {
+    match &guests[..] {
+        [] => Err(OpenError::not_found(
+            "no such running guest or file",
+            "`exoscope vms` lists the running guests; names are case-sensitive",
+        )),
+        [guest] => open(guest.target.as_ref()),
+        _ => {
+            let targets: Vec<&str> = guests.iter().map(|guest| guest.target.as_str()).collect();
+            Err(OpenError::unusable(
+                format!("{} running guests have this name", guests.len()),
+                format!("say which: {}", targets.join(" or ")),
+            ))
+        }
+    }
+}
