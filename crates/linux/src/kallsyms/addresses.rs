@@ -1,0 +1,82 @@
+//! `kallsyms_offsets` and `kallsyms_relative_base`.
+
+use exoscope_memory::VirtAddr;
+
+use super::{Reader, align_up, read_array};
+
+/// A kernel's image is smaller than this, and holds its own symbol table.
+const MAX_IMAGE: u64 = 1 << 30;
+
+pub(super) struct Addresses {
+    offsets: Vec<u8>,
+    encoding: Encoding,
+}
+
+#[derive(Clone, Copy)]
+enum Encoding {
+    /// Before 6.15, on kernels for several CPUs: per-CPU symbols are absolute, and the rest count
+    /// down from -1 at the base.
+    AbsolutePerCpu { base: VirtAddr },
+    /// Offsets count up from the base.
+    Relative { base: VirtAddr },
+    /// From 7.0, each is measured from its own slot.
+    FromSlot { table: VirtAddr },
+}
+
+impl Addresses {
+    /// Tries each place and encoding, and takes the one that gives a sorted kernel around itself.
+    pub fn find(
+        read: Reader<'_>,
+        count: usize,
+        count_address: VirtAddr,
+        after_tokens: VirtAddr,
+    ) -> Option<Self> {
+        let len = 4 * count as u64;
+        let with_base = |table: VirtAddr| {
+            let base = VirtAddr(u64::from_le_bytes(read_array(read, align_up(table + len, 8))));
+            let counts_down = i32::from_le_bytes(read_array(read, table + (len - 4))) < 0;
+            let encoding = if counts_down {
+                Encoding::AbsolutePerCpu { base }
+            } else {
+                Encoding::Relative { base }
+            };
+            (count_address - base < MAX_IMAGE).then_some((table, encoding))
+        };
+        let places = [
+            // Linux 6.4 moved them from before the count to behind the tokens.
+            with_base(count_address - 8 - len.next_multiple_of(8)),
+            with_base(align_up(after_tokens, 8)),
+            Some((after_tokens, Encoding::FromSlot { table: after_tokens })),
+        ];
+        places.into_iter().flatten().find_map(|(table, encoding)| {
+            let mut offsets = vec![0; len as usize];
+            read(table, &mut offsets);
+            let found = Self { offsets, encoding };
+            let surrounds_table = found.get(0) < count_address
+                && found.get(count - 1).0.abs_diff(count_address.0) < MAX_IMAGE;
+            (surrounds_table && (0..count).map(|index| found.get(index)).is_sorted())
+                .then_some(found)
+        })
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> VirtAddr {
+        let offset = i32::from_le_bytes(self.offsets.as_chunks().0[index]);
+        match self.encoding {
+            Encoding::AbsolutePerCpu { .. } if offset >= 0 => VirtAddr(offset as u64),
+            Encoding::AbsolutePerCpu { base } => base + !offset as u64,
+            Encoding::Relative { base } => base + u64::from(offset as u32),
+            Encoding::FromSlot { table } => table + 4 * index as u64 + i64::from(offset) as u64,
+        }
+    }
+
+    /// How many symbols lie below an address.
+    pub fn count_below(&self, address: VirtAddr) -> usize {
+        let (mut low, mut high) = (0, self.offsets.len() / 4);
+        while low < high {
+            let middle = low.midpoint(high);
+            if self.get(middle) < address { low = middle + 1 } else { high = middle }
+        }
+        low
+    }
+}

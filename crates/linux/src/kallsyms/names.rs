@@ -1,0 +1,198 @@
+//! `kallsyms_num_syms`, `kallsyms_names` and `kallsyms_markers`, which precede the token table.
+
+use exoscope_memory::VirtAddr;
+
+use super::tokens::Tokens;
+use super::{Reader, align_up, read_array};
+
+/// A marker gives the offset of every 256th name.
+const NAMES_PER_MARKER: usize = 256;
+/// Distributions' kernels have up to 400,000 symbols, whose names take 5 MiB.
+const MAX_SYMBOLS: usize = 2 << 20;
+const MAX_DISTANCE: u64 = 32 << 20;
+/// `KSYM_NAME_LEN`, and the type.
+const MAX_NAME: usize = 513;
+/// Bounds what forged markers can make us read and decode.
+const MAX_PROBES: usize = 20_000;
+const MAX_DECODINGS: usize = 4;
+const MAX_COLLISIONS: usize = 256;
+const SEARCH_STEP: usize = 64 << 10;
+
+pub(super) struct Names {
+    /// Where `kallsyms_num_syms` is.
+    pub count_address: VirtAddr,
+    tokens: Tokens,
+    bytes: Vec<u8>,
+    markers: Vec<usize>,
+    fingerprints: Vec<u16>,
+}
+
+/// One way in which kernels have arranged the tables between the count and the tokens.
+#[derive(Clone, Copy)]
+struct Arrangement {
+    alignment: u64,
+    marker_size: u64,
+    /// Bytes for each symbol between the markers and the tokens.
+    sequence_size: u64,
+}
+
+const ARRANGEMENTS: [Arrangement; 4] = [
+    // From 4.20 to 6.1, and from 6.4 to 6.19.
+    Arrangement { alignment: 8, marker_size: 4, sequence_size: 0 },
+    // 6.2, 6.3 and stable 6.1 have `kallsyms_seqs_of_names` here.
+    Arrangement { alignment: 8, marker_size: 4, sequence_size: 3 },
+    // From 7.0.
+    Arrangement { alignment: 4, marker_size: 4, sequence_size: 0 },
+    // Before 4.20.
+    Arrangement { alignment: 8, marker_size: 8, sequence_size: 0 },
+];
+
+/// Where the tables would be if some word were the count.
+struct Guess {
+    count_address: VirtAddr,
+    count: usize,
+    names: VirtAddr,
+    markers: VirtAddr,
+    arrangement: Arrangement,
+}
+
+impl Names {
+    /// Tries each word before the tokens as the count, which fixes where everything else must be.
+    pub fn before(read: Reader<'_>, tokens: Tokens) -> Option<Self> {
+        let end = tokens.place.start;
+        let mut window = vec![0; SEARCH_STEP];
+        let guesses = (1..=MAX_DISTANCE / SEARCH_STEP as u64).flat_map(|step| {
+            let start = end - step * SEARCH_STEP as u64;
+            read(start, &mut window);
+            let mut guesses = Vec::new();
+            for (index, &word) in window.as_chunks().0.iter().enumerate().rev() {
+                let count = u32::from_le_bytes(word) as usize;
+                if (NAMES_PER_MARKER + 1..=MAX_SYMBOLS).contains(&count) {
+                    let guess = |&arrangement| {
+                        Guess::new(start + 4 * index as u64, count, end, arrangement)
+                    };
+                    guesses.extend(ARRANGEMENTS.iter().filter_map(guess));
+                }
+            }
+            guesses
+        });
+        let likely = guesses.take(MAX_PROBES).filter(|guess| guess.markers_fit(read));
+        let (count_address, (bytes, markers, fingerprints)) = likely
+            .take(MAX_DECODINGS)
+            .find_map(|guess| Some((guess.count_address, guess.decode(read, &tokens)?)))?;
+        Some(Self { count_address, tokens, bytes, markers, fingerprints })
+    }
+
+    pub fn len(&self) -> usize {
+        self.fingerprints.len()
+    }
+
+    pub fn position(&self, name: &str) -> Option<usize> {
+        const BLOCK: usize = 64;
+        let wanted = fingerprint(name.as_bytes());
+        // Asking of a whole block, with no early exit, lets the compiler use vector instructions.
+        let has_match =
+            |block: &[u16]| block.iter().fold(false, |found, &other| found | (other == wanted));
+        let blocks =
+            self.fingerprints.chunks(BLOCK).enumerate().filter(|(_, block)| has_match(block));
+        let matches = blocks
+            .flat_map(|(number, block)| (number * BLOCK..).zip(block))
+            .filter(|&(_, &other)| other == wanted);
+        let mut indices = matches.map(|(index, _)| index).take(MAX_COLLISIONS);
+        indices.find(|&index| self.expand(index).get(1..) == Some(name.as_bytes()))
+    }
+
+    /// A symbol's type and name.
+    pub fn expand(&self, index: usize) -> Vec<u8> {
+        let mut rest = &self.bytes[self.markers[index / NAMES_PER_MARKER]..];
+        let name = std::iter::from_fn(|| next_name(&mut rest))
+            .nth(index % NAMES_PER_MARKER)
+            .unwrap_or_default();
+        name.iter().flat_map(|&token| self.tokens.text(token)).take(MAX_NAME).copied().collect()
+    }
+}
+
+impl Guess {
+    fn new(
+        count_address: VirtAddr,
+        count: usize,
+        tokens: VirtAddr,
+        arrangement: Arrangement,
+    ) -> Option<Self> {
+        let Arrangement { alignment, marker_size, sequence_size } = arrangement;
+        let markers_len =
+            (count.div_ceil(NAMES_PER_MARKER) as u64 * marker_size).next_multiple_of(alignment);
+        let trailer = markers_len + (count as u64 * sequence_size).next_multiple_of(alignment);
+        let names = count_address + alignment;
+        // A name takes two bytes at least.
+        (count_address.0.is_multiple_of(alignment)
+            && tokens - count_address >= alignment + 2 * count as u64 + trailer)
+            .then_some(Self { count_address, count, names, markers: tokens - trailer, arrangement })
+    }
+
+    fn marker(&self, read: Reader<'_>, number: usize) -> u64 {
+        u32::from_le_bytes(read_array(
+            read,
+            self.markers + number as u64 * self.arrangement.marker_size,
+        ))
+        .into()
+    }
+
+    fn markers_fit(&self, read: Reader<'_>) -> bool {
+        let last = (self.count - 1) / NAMES_PER_MARKER;
+        let last_names = (self.count - last * NAMES_PER_MARKER) as u64;
+        self.marker(read, 0) == 0
+            && self.marker(read, 1) >= 2 * NAMES_PER_MARKER as u64
+            && (self.markers - self.names).checked_sub(self.marker(read, last)).is_some_and(
+                |left| (2 * last_names..=last_names * (MAX_NAME as u64 + 2) + 8).contains(&left),
+            )
+    }
+
+    /// The names' bytes, markers and fingerprints, if they agree with the markers and end in place.
+    fn decode(&self, read: Reader<'_>, tokens: &Tokens) -> Option<(Vec<u8>, Vec<usize>, Vec<u16>)> {
+        let mut bytes = vec![0; (self.markers - self.names) as usize];
+        read(self.names, &mut bytes);
+        let marker_size = self.arrangement.marker_size as usize;
+        let mut stored = vec![0; self.count.div_ceil(NAMES_PER_MARKER) * marker_size];
+        read(self.markers, &mut stored);
+        let marker = |bytes: &[u8]| u32::from_le_bytes(bytes.as_chunks().0[0]) as usize;
+        let markers: Vec<usize> = stored.chunks_exact(marker_size).map(marker).collect();
+
+        let whole: [u16; 256] = std::array::from_fn(|token| fingerprint(tokens.text(token as u8)));
+        // A name's first character is its type.
+        let first: [u16; 256] = std::array::from_fn(|token| {
+            fingerprint(tokens.text(token as u8).get(1..).unwrap_or_default())
+        });
+        let mut fingerprints = Vec::with_capacity(self.count);
+        let mut rest = &bytes[..];
+        for &marker in &markers {
+            if marker != bytes.len() - rest.len() {
+                return None;
+            }
+            for _ in 0..NAMES_PER_MARKER.min(self.count - fingerprints.len()) {
+                let (&head, tail) = next_name(&mut rest)?.split_first()?;
+                let add = |sum: u16, &token: &u8| sum.wrapping_add(whole[usize::from(token)]);
+                fingerprints.push(tail.iter().fold(first[usize::from(head)], add));
+            }
+        }
+        let end = align_up(self.markers - rest.len() as u64, self.arrangement.alignment);
+        (end == self.markers).then_some((bytes, markers, fingerprints))
+    }
+}
+
+/// Takes one name's tokens off the front.
+#[inline]
+fn next_name<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let mut len = usize::from(*rest.split_off_first()?);
+    // From 6.1 a length may take two bytes. Before, no name was long enough to set the top bit.
+    if len >= 0x80 {
+        len = len & 0x7f | usize::from(*rest.split_off_first()?) << 7;
+    }
+    rest.split_off(..len)
+}
+
+/// A sum, so that a name's is the sum of its tokens'.
+fn fingerprint(text: &[u8]) -> u16 {
+    let scatter = |byte: u8| (u32::from(byte).pow(3).wrapping_mul(0x9e37_79b1) >> 16) as u16;
+    text.iter().fold(0, |sum, &byte| sum.wrapping_add(scatter(byte)))
+}

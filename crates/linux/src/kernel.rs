@@ -1,0 +1,156 @@
+//! What is known of one boot of one kernel, and cannot change while it runs.
+
+use std::cell::OnceCell;
+
+use exoscope_memory::x86_64::PageTables;
+use exoscope_memory::{AddressSpace, PhysAddr, PhysicalMemory, ReadPlan, Source, View, VirtAddr};
+use exoscope_types::{BtfError, MAX_BTF_BYTES, Structure, Types};
+
+use crate::{FoundBy, Look, LookError, Missing, Symbols, clock, list, modules, system, tasks};
+
+/// One boot of a guest's kernel.
+pub struct Kernel {
+    /// Its symbols.
+    pub symbols: Symbols,
+    /// Its own page tables, which outlive every process.
+    pub page_tables: PageTables,
+    /// How it was found.
+    pub found_by: FoundBy,
+    /// What was doubtful in finding it.
+    pub warnings: Vec<String>,
+    /// How many bytes of the RAM that the firmware gave it are not in the source.
+    pub missing_ram: u64,
+    /// Which of the source's layouts it agrees with.
+    pub(crate) ram_layout: usize,
+    /// A word outside it that the next boot overwrites, even if this kernel is left intact.
+    pub(crate) anchor: Option<(PhysAddr, u64)>,
+    pub(crate) layouts: Layouts,
+    pub(crate) top_table: VirtAddr,
+    types: Result<Types, Missing>,
+    /// Where it keeps a random number that it drew at boot, and that number.
+    nonce: Option<(VirtAddr, u64)>,
+}
+
+/// The offsets that one job needs, resolved once from the kernel's types and symbols.
+pub(crate) trait Layout: Sized {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing>;
+}
+
+/// A layout that is resolved when it is first wanted.
+pub(crate) struct Lazy<L>(OnceCell<Result<L, Missing>>);
+
+impl<L: Layout> Lazy<L> {
+    #[inline]
+    pub fn get(&self, kernel: &Kernel) -> Result<&L, Missing> {
+        self.0.get_or_init(|| L::resolve(kernel)).as_ref().map_err(Missing::clone)
+    }
+}
+
+impl<L> Default for Lazy<L> {
+    fn default() -> Self {
+        Self(OnceCell::new())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Layouts {
+    pub list: Lazy<list::ListLayout>,
+    pub jiffies: Lazy<clock::Jiffies>,
+    pub timekeeper: Lazy<clock::TimekeeperLayout>,
+    pub system_state: Lazy<system::StateLayout>,
+    pub tasks: tasks::Layouts,
+    pub modules: modules::Layouts,
+}
+
+impl Kernel {
+    pub(crate) fn load(
+        memory: &dyn PhysicalMemory,
+        page_tables: PageTables,
+        top_table: VirtAddr,
+        symbols: Symbols,
+    ) -> Self {
+        let mut plan = ReadPlan::default();
+        let space = AddressSpace::new(View::new(memory, &mut plan), page_tables);
+        let mut kernel = Self {
+            types: read_types(&space, &symbols),
+            symbols,
+            page_tables,
+            top_table,
+            found_by: FoundBy::Registers,
+            warnings: Vec::new(),
+            missing_ram: 0,
+            ram_layout: 0,
+            anchor: None,
+            layouts: Layouts::default(),
+            nonce: None,
+        };
+        kernel.nonce = kernel.canary().and_then(|at| Some((at, space.word(at).ok()?)));
+        kernel
+    }
+
+    fn canary(&self) -> Option<VirtAddr> {
+        Some(
+            self.symbols.address("init_task")?
+                + self.structure("task_struct").ok()?.offset("stack_canary").ok()?,
+        )
+    }
+
+    /// Its types, from its BTF.
+    pub fn types(&self) -> Result<&Types, Missing> {
+        self.types.as_ref().map_err(Missing::clone)
+    }
+
+    pub(crate) fn structure(&self, name: &str) -> Result<Structure<'_>, Missing> {
+        Ok(self.types()?.structure(name)?)
+    }
+
+    /// What tells this boot from any other. It holds a secret of the guest's, so show only a hash.
+    pub fn boot_identity(&self) -> [u64; 2] {
+        [self.page_tables.root.0, self.nonce.map_or(0, |(_, value)| value)]
+    }
+
+    /// The layout of the source's RAM that it agrees with.
+    pub fn memory<'a>(&self, source: &'a Source) -> &'a dyn PhysicalMemory {
+        &*source.layouts[self.ram_layout]
+    }
+
+    /// Takes one look at the kernel, after testing that it is still there.
+    #[inline]
+    pub fn look<T>(
+        &self,
+        source: &Source,
+        plan: &mut ReadPlan,
+        job: impl FnOnce(&Look<'_>) -> T,
+    ) -> Result<T, LookError> {
+        self.look_in(self.memory(source), plan, job)
+    }
+
+    #[inline]
+    pub(crate) fn look_in<T>(
+        &self,
+        memory: &dyn PhysicalMemory,
+        plan: &mut ReadPlan,
+        job: impl FnOnce(&Look<'_>) -> T,
+    ) -> Result<T, LookError> {
+        let look = Look {
+            kernel: self,
+            space: AddressSpace::new(View::new(memory, plan), self.page_tables),
+        };
+        let is_there = look.space.translate(self.top_table) == Ok(self.page_tables.root)
+            && self.nonce.is_none_or(|(at, value)| look.space.word(at) == Ok(value));
+        let result = is_there.then(|| job(&look));
+        memory.health()?;
+        result.ok_or(LookError::Replaced)
+    }
+}
+
+fn read_types(space: &AddressSpace<'_>, symbols: &Symbols) -> Result<Types, Missing> {
+    let (start, end) =
+        symbols.address("__start_BTF").zip(symbols.address("__stop_BTF")).ok_or(Missing::Btf)?;
+    if end - start > MAX_BTF_BYTES as u64 {
+        return Err(BtfError::TooLarge(end - start).into());
+    }
+    let mut bytes = vec![0; (end - start) as usize];
+    space.read(start, &mut bytes).map_err(Missing::ReadableBtf)?;
+    Ok(Types::from_btf(bytes)?)
+}

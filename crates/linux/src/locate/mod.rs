@@ -1,0 +1,198 @@
+//! Finds the live kernel, among dead ones and decoys.
+//!
+//! Every way of looking yields page tables, and the kernel is whatever they map. The ways are tried
+//! from the one that a guest can least influence to the one that any of its programs can.
+
+mod image;
+mod ram_layout;
+mod trampoline;
+pub(crate) mod vmcoreinfo;
+
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use exoscope_memory::x86_64::{PageTables, Vcpu};
+use exoscope_memory::{PAGE_SIZE, PhysAddr, PhysicalMemory, ReadPlan, Source};
+
+use self::image::Finder;
+use crate::{AttachError, Kernel, Phase};
+
+/// The process whose tables a vCPU was using may exit before they are read.
+const REGISTER_TRIES: usize = 3;
+/// Even an idle guest's clock nearly always ticks within this time.
+const TICK_PATIENCE: Duration = Duration::from_millis(1200);
+const TICK_POLL: Duration = Duration::from_millis(10);
+
+/// How hard to look for a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Search {
+    /// Only in ways whose cost does not grow with RAM.
+    Quick,
+    /// Through all of RAM too, if nothing else finds one.
+    Thorough,
+}
+
+/// What led to a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FoundBy {
+    /// A vCPU's page tables map it.
+    Registers,
+    /// The page table that each boot leaves in the first MiB maps it.
+    Trampoline,
+    /// A search of all RAM found its VMCOREINFO.
+    Scan,
+}
+
+impl fmt::Display for FoundBy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Registers => "registers",
+            Self::Trampoline => "trampoline",
+            Self::Scan => "scan",
+        })
+    }
+}
+
+/// Finds the kernel that a source's guest runs.
+pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
+    let found = find(source, search);
+    source.check_presence()?;
+    source.layouts.iter().try_for_each(|memory| memory.health())?;
+    let mut kernel = found?;
+    ram_layout::choose(source, &mut kernel);
+
+    let memory = kernel.memory(source);
+    let pages = trampoline::pages(memory);
+    kernel.anchor = pages.iter().copied().find(|&(page, _)| {
+        trampoline::tables(page).any(|tables| image::maps(memory, tables, &kernel))
+    });
+    kernel.anchor = kernel.anchor.map(|(page, entry)| (page + trampoline::LAST_ENTRY, entry));
+    if kernel.look(source, &mut ReadPlan::default(), |look| look.phase()) == Ok(Ok(Phase::Stopping))
+    {
+        kernel.warnings.push("this kernel is shutting down, or has stopped".into());
+    }
+    Ok(kernel)
+}
+
+/// Whether the guest has left this kernel behind, though it may still lie intact in memory.
+///
+/// Ask only of a kernel whose clock has stopped: one that ticks is alive, whatever this says.
+pub fn is_superseded(source: &Source, kernel: &Kernel, vcpus: Option<Vec<Vcpu>>) -> bool {
+    let memory = kernel.memory(source);
+    let maps_kernel = |tables: &PageTables| image::maps(memory, *tables, kernel);
+    if let Some(vcpus) = vcpus {
+        return !register_tables(&vcpus).iter().any(maps_kernel);
+    }
+    let candidates: Vec<PageTables> = trampoline::pages(memory)
+        .into_iter()
+        .flat_map(|(page, _)| trampoline::tables(page))
+        .collect();
+    !candidates.iter().any(maps_kernel)
+        && candidates.iter().any(|&tables| image::maps_any(memory, tables))
+}
+
+fn find(source: &Source, search: Search) -> Result<Kernel, AttachError> {
+    let mut finder = Finder::new(source);
+    let mut has_registers = false;
+    for _ in 0..REGISTER_TRIES {
+        let Some(vcpus) = source.registers.as_ref().and_then(|registers| registers.vcpus()) else {
+            break;
+        };
+        let candidates = register_tables(&vcpus);
+        if candidates.is_empty() {
+            return Err(AttachError::NoLongMode);
+        }
+        has_registers = true;
+        finder.try_each(FoundBy::Registers, |_| candidates.clone());
+        if !finder.found.is_empty() {
+            return Ok(pick(source, finder.found));
+        }
+    }
+
+    let mut pages = Vec::new();
+    finder.try_each(FoundBy::Trampoline, |memory| {
+        // Most layouts have the same first MiB.
+        if !trampoline::still_hold(memory, &pages) {
+            pages = trampoline::pages(memory);
+        }
+        pages.iter().flat_map(|&(page, _)| trampoline::tables(page)).collect()
+    });
+    if has_registers {
+        // The vCPUs map no Linux. If this one lives, they were all running a nested guest.
+        let alive = source.presence.as_ref().and_then(|_| ticking(source, &finder.found));
+        return alive.map(|index| finder.found.swap_remove(index)).ok_or(finder.failure);
+    }
+    if finder.found.is_empty() && search == Search::Thorough {
+        let notes =
+            source.layouts.first().map(|memory| vmcoreinfo::scan(&**memory)).unwrap_or_default();
+        finder.try_each(FoundBy::Scan, |memory| {
+            notes.iter().filter_map(|note| note.tables(memory)).collect()
+        });
+        // A kernel beyond the end of the source lives, and what the scan found is dead.
+        if matches!(finder.failure, AttachError::CutOff(_)) {
+            finder.found.clear();
+        }
+        for kernel in &mut finder.found {
+            let doubt = "only a search of all RAM found this kernel, and a dead kernel or a decoy can mislead that";
+            kernel.warnings.push(doubt.into());
+        }
+    }
+    if finder.found.is_empty() { Err(finder.failure) } else { Ok(pick(source, finder.found)) }
+}
+
+/// With page-table isolation a vCPU may be using a process's user copy, which lies one page above
+/// the copy that maps the kernel. Without, the page below is anything at all, so it comes last.
+fn register_tables(vcpus: &[Vcpu]) -> Vec<PageTables> {
+    let in_use = || vcpus.iter().filter_map(|vcpu| vcpu.page_tables());
+    let below = in_use().filter(|tables| tables.root.0 & PAGE_SIZE != 0);
+    in_use()
+        .chain(below.map(|tables| PageTables { root: tables.root - PAGE_SIZE, ..tables }))
+        .collect()
+}
+
+/// The one whose clock ticks, or else the one that ran last.
+fn pick(source: &Source, mut kernels: Vec<Kernel>) -> Kernel {
+    let count = kernels.len();
+    if count == 1 {
+        return kernels.swap_remove(0);
+    }
+    let last_ran = |&index: &usize| {
+        let time = kernels[index].look(source, &mut ReadPlan::default(), |look| look.time());
+        time.ok().and_then(Result::ok).map(|time| time.booted + time.uptime)
+    };
+    let (index, reason) = match ticking(source, &kernels) {
+        Some(index) => (index, "its clock ticks"),
+        None => ((0..count).max_by_key(last_ran).unwrap_or(0), "its clock shows the latest time"),
+    };
+    let roots: Vec<PhysAddr> = kernels.iter().map(|kernel| kernel.page_tables.root).collect();
+    let mut kernel = kernels.swap_remove(index);
+    kernel.warnings.push(format!(
+        "memory holds {count} kernels, with page tables at {roots:?}; reading the one at {}, since {reason}",
+        roots[index]
+    ));
+    kernel
+}
+
+/// The first of these kernels whose clock is seen to tick.
+fn ticking(source: &Source, kernels: &[Kernel]) -> Option<usize> {
+    let ticks = |kernel: &Kernel| {
+        kernel.look(source, &mut ReadPlan::default(), |look| look.ticks().ok()).ok().flatten()
+    };
+    let before: Vec<Option<u64>> = kernels.iter().map(ticks).collect();
+    let deadline = Instant::now() + TICK_PATIENCE;
+    while !kernels.is_empty() && Instant::now() < deadline {
+        thread::sleep(TICK_POLL);
+        if let Some(index) =
+            kernels.iter().zip(&before).position(|(kernel, &before)| ticks(kernel) > before)
+        {
+            return Some(index);
+        }
+    }
+    None
+}
+
+/// Reads one physical word outside any look.
+fn physical_word(memory: &dyn PhysicalMemory, at: PhysAddr) -> Option<u64> {
+    let mut bytes = [0; 8];
+    memory.read(at, &mut bytes).ok().map(|()| u64::from_le_bytes(bytes))
+}

@@ -1,0 +1,62 @@
+use exoscope_memory::{AddressSpace, PAGE_SIZE, ReadError, VirtAddr};
+use exoscope_types::Integer;
+
+use crate::{GuestText, Kernel};
+
+/// One look at a running kernel. Nothing that it caches outlives it.
+pub struct Look<'a> {
+    /// The kernel.
+    pub kernel: &'a Kernel,
+    /// The kernel's address space.
+    pub space: AddressSpace<'a>,
+}
+
+impl Look<'_> {
+    /// Whether something has overwritten what each boot overwrites, so that this kernel may be dead.
+    pub fn may_be_superseded(&self) -> bool {
+        self.kernel.anchor.is_some_and(|(at, value)| self.space.view().word(at) != Ok(value))
+    }
+
+    /// An unsigned member of the structure at `base`.
+    #[inline(always)]
+    pub(crate) fn integer(&self, base: VirtAddr, member: Integer) -> Result<u64, ReadError> {
+        let at = base + member.offset;
+        match member.size {
+            8 => self.space.word(at),
+            4 => self.space.word::<u32>(at).map(u64::from),
+            _ => self.narrow(at, member.size),
+        }
+    }
+
+    /// A signed member of the structure at `base`.
+    pub(crate) fn signed(&self, base: VirtAddr, member: Integer) -> Result<i64, ReadError> {
+        let unused = 64 - 8 * u32::from(member.size);
+        Ok((self.integer(base, member)? << unused) as i64 >> unused)
+    }
+
+    /// A pointer member of the structure at `base`.
+    #[inline(always)]
+    pub(crate) fn pointer(&self, base: VirtAddr, member: Integer) -> Result<VirtAddr, ReadError> {
+        self.integer(base, member).map(VirtAddr)
+    }
+
+    /// A string of at most `limit` bytes, which may end just before a page that is not mapped.
+    pub(crate) fn text(&self, at: VirtAddr, limit: usize) -> Result<GuestText, ReadError> {
+        let mut bytes = vec![0; limit];
+        let (first, second) =
+            bytes.split_at_mut(limit.min((PAGE_SIZE - at.page_offset()) as usize));
+        self.space.read(at, first)?;
+        if !first.contains(&0) {
+            self.space.read(at + first.len() as u64, second)?;
+        }
+        Ok(GuestText::from_c(&bytes))
+    }
+
+    fn narrow(&self, at: VirtAddr, size: u8) -> Result<u64, ReadError> {
+        if size == 2 {
+            self.space.word::<u16>(at).map(u64::from)
+        } else {
+            self.space.word::<u8>(at).map(u64::from)
+        }
+    }
+}

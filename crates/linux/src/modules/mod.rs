@@ -1,0 +1,171 @@
+//! `struct module`.
+
+mod census;
+mod sysfs;
+mod tree;
+
+use std::fmt;
+
+use exoscope_memory::{ReadError, VirtAddr};
+use exoscope_types::{Integer, Member};
+
+pub use self::census::{ModuleCensus, ModuleSighting, ModuleTable};
+use crate::kernel::{Layout, Lazy};
+use crate::list::ListLayout;
+use crate::{GuestText, Kernel, Look, Missing, Walk};
+
+/// A distribution builds about 7,000.
+const MAX_MODULES: usize = 1 << 15;
+/// `MODULE_NAME_LEN`.
+const MAX_NAME: usize = 56;
+const MAX_REGIONS: u64 = 16;
+
+/// A kernel module.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Module {
+    /// Its name.
+    pub name: GuestText,
+    /// The memory that it takes, in bytes.
+    pub size: u64,
+    /// How far it is through its life.
+    pub state: ModuleState,
+    /// Where its code starts.
+    pub base: u64,
+    /// The address of its `struct module`.
+    pub address: u64,
+}
+
+/// How far a module is through its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ModuleState {
+    /// It is in use.
+    Live,
+    /// It is running its initialisation.
+    Loading,
+    /// It is being removed.
+    Unloading,
+    /// It is being linked or freed, and `/proc/modules` leaves it out.
+    Unformed,
+}
+
+impl fmt::Display for ModuleState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Live => "live",
+            Self::Loading => "loading",
+            Self::Unloading => "unloading",
+            Self::Unformed => "unformed",
+        })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Layouts {
+    module: Lazy<ModuleLayout>,
+    sysfs: Lazy<sysfs::SysfsLayout>,
+    tree: Lazy<tree::TreeLayout>,
+}
+
+struct ModuleLayout {
+    head: VirtAddr,
+    list: ListLayout,
+    link: u64,
+    name: u64,
+    state: Integer,
+    states: Vec<(u64, ModuleState)>,
+    base: Integer,
+    sizes: Vec<Integer>,
+}
+
+impl Layout for ModuleLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let module = kernel.structure("module")?;
+        // Linux 6.4 split a module's memory into an array of regions. Its code comes first.
+        let regions: Vec<Member<'_>> = match module.member("mem") {
+            Some(mem) => {
+                let array = mem.array()?;
+                (0..array.len.clamp(1, MAX_REGIONS))
+                    .map(|index| array.element(index))
+                    .collect::<Result<_, _>>()?
+            }
+            None => vec![module.require("core_layout")?, module.require("init_layout")?],
+        };
+        let state = |(name, state)| Ok((kernel.types()?.enumerator("module_state", name)?, state));
+        let states = [
+            ("MODULE_STATE_COMING", ModuleState::Loading),
+            ("MODULE_STATE_GOING", ModuleState::Unloading),
+            ("MODULE_STATE_UNFORMED", ModuleState::Unformed),
+        ];
+        Ok(Self {
+            head: kernel.symbols.require("modules")?,
+            list: *kernel.layouts.list.get(kernel)?,
+            link: module.offset("list")?,
+            name: module.offset("name")?,
+            state: module.integer("state")?,
+            states: states.into_iter().map(state).collect::<Result<_, Missing>>()?,
+            base: regions[0].require("base")?.integer()?,
+            sizes: regions
+                .iter()
+                .map(|region| region.require("size")?.integer())
+                .collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+/// The modules of a kernel, in one look.
+pub struct Modules<'l, 'a> {
+    look: &'l Look<'a>,
+    layout: &'l ModuleLayout,
+}
+
+impl<'a> Look<'a> {
+    /// Its modules, unless the kernel does not describe them.
+    pub fn modules(&self) -> Result<Modules<'_, 'a>, Missing> {
+        Ok(Modules { look: self, layout: self.kernel.layouts.modules.module.get(self.kernel)? })
+    }
+}
+
+impl Modules<'_, '_> {
+    /// The modules on the list, the newest first.
+    pub fn list(&self) -> Walk<Module> {
+        let &ModuleLayout { head, list, link, .. } = self.layout;
+        Walk::gather(|items| {
+            list.walk(self.look, head, link, MAX_MODULES, items, |module| self.read(module))
+        })
+    }
+
+    /// Whether a module that was seen earlier is still in use. One that is freed is first unformed.
+    pub fn is_live(&self, module: &Module) -> bool {
+        self.read(VirtAddr(module.address)).is_ok_and(|now| {
+            (now.state, &now.name, now.base) == (ModuleState::Live, &module.name, module.base)
+        })
+    }
+
+    /// The module, listed or not, whose code holds this address.
+    pub fn owner_of_code(&self, at: VirtAddr) -> Option<Module> {
+        let code_size = |module: &Module| {
+            self.look.integer(VirtAddr(module.address), self.layout.sizes[0]).unwrap_or(0)
+        };
+        let mut modules = self.census().modules.into_iter().map(|sighting| sighting.module);
+        modules.find(|module| at - VirtAddr(module.base) < code_size(module))
+    }
+
+    fn read(&self, module: VirtAddr) -> Result<Module, ReadError> {
+        let (look, layout) = (self.look, self.layout);
+        let state = look.integer(module, layout.state)?;
+        let add = |total: u64, &size| Ok(total.saturating_add(look.integer(module, size)?));
+        Ok(Module {
+            name: look.text(module + layout.name, MAX_NAME)?,
+            size: layout.sizes.iter().try_fold(0, add)?,
+            state: layout
+                .states
+                .iter()
+                .find(|known| known.0 == state)
+                .map_or(ModuleState::Live, |known| known.1),
+            base: look.integer(module, layout.base)?,
+            address: module.0,
+        })
+    }
+}

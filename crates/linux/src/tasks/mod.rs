@@ -1,0 +1,184 @@
+//! Processes: `struct task_struct`, and the structures that lead to it and from it.
+
+mod census;
+mod kthread;
+mod mm;
+mod pid_table;
+mod process;
+
+use exoscope_memory::{ReadError, VirtAddr};
+use exoscope_types::{Flag, Integer};
+
+pub use self::census::{Census, ProcessTable, Sighting};
+pub use self::process::{Described, Process, ProcessState};
+use crate::kernel::{Layout, Lazy};
+use crate::list::ListLayout;
+use crate::{GuestText, Kernel, Look, Missing, Walk};
+
+/// The most tasks that one walk reads.
+const MAX_TASKS: usize = 1 << 20;
+
+const TASK_NEW: u64 = 0x800;
+const EXIT_DEAD: u64 = 0x10;
+
+#[derive(Default)]
+pub(crate) struct Layouts {
+    task: Lazy<TaskLayout>,
+    census: Lazy<census::CensusLayout>,
+    process: Lazy<process::ProcessLayout>,
+    mm: Lazy<mm::MmLayout>,
+    rss: Lazy<mm::RssLayout>,
+    kthread: Lazy<kthread::KthreadLayout>,
+}
+
+#[derive(Clone, Copy)]
+struct TaskLayout {
+    init_task: VirtAddr,
+    list: ListLayout,
+    link: u64,
+    pid: Integer,
+    name: u64,
+    start_time: Integer,
+    execs: Integer,
+    state: Integer,
+    exit_state: Integer,
+    in_exec: Flag,
+}
+
+impl Layout for TaskLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let task = kernel.structure("task_struct")?;
+        Ok(Self {
+            init_task: kernel.symbols.require("init_task")?,
+            list: *kernel.layouts.list.get(kernel)?,
+            link: task.offset("tasks")?,
+            pid: task.integer("pid")?,
+            name: task.offset("comm")?,
+            // Renamed in Linux 5.5.
+            start_time: task
+                .integer("real_start_time")
+                .or_else(|_| task.integer("start_boottime"))?,
+            execs: task.integer("self_exec_id")?,
+            // Renamed in Linux 5.14.
+            state: task.integer("state").or_else(|_| task.integer("__state"))?,
+            exit_state: task.integer("exit_state")?,
+            in_exec: task.require("in_execve")?.flag()?,
+        })
+    }
+}
+
+/// What tells a task from every other, even one with its pid or at its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TaskId {
+    /// Where its `task_struct` is.
+    pub address: VirtAddr,
+    /// Its id in the first pid namespace.
+    pub pid: u32,
+    /// When it started, in nanoseconds since boot.
+    pub start_time: u64,
+    /// A count that rises with each exec.
+    pub execs: u64,
+}
+
+impl TaskId {
+    /// What lasts for a process's whole life. An exec by one of its threads changes its address.
+    pub fn process(self) -> (u32, u64) {
+        (self.pid, self.start_time)
+    }
+}
+
+/// A process's id and name, which is all that the fastest listing reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProcessName {
+    /// Its process id.
+    pub pid: u32,
+    name: [u64; 2],
+}
+
+impl ProcessName {
+    /// The first 15 bytes of its name.
+    pub fn name(&self) -> GuestText {
+        GuestText::from_c(self.name.map(u64::to_le_bytes).as_flattened())
+    }
+}
+
+/// The tasks of a kernel, in one look.
+pub struct Tasks<'l, 'a> {
+    look: &'l Look<'a>,
+    layout: TaskLayout,
+}
+
+impl<'a> Look<'a> {
+    /// Its tasks, unless the kernel does not describe them.
+    #[inline]
+    pub fn tasks(&self) -> Result<Tasks<'_, 'a>, Missing> {
+        Ok(Tasks { look: self, layout: *self.kernel.layouts.tasks.task.get(self.kernel)? })
+    }
+}
+
+impl Tasks<'_, '_> {
+    /// The processes on the task list.
+    pub fn list(&self) -> Walk<TaskId> {
+        self.walk(|task| self.id(task))
+    }
+
+    /// The ids and names of the processes on the task list.
+    pub fn names(&self) -> Walk<ProcessName> {
+        self.walk(|task| self.name(task))
+    }
+
+    /// One task's id and name.
+    #[inline(always)]
+    pub fn name(&self, task: VirtAddr) -> Result<ProcessName, ReadError> {
+        let (space, name) = (&self.look.space, task + self.layout.name);
+        let pid = self.look.integer(task, self.layout.pid)? as u32;
+        Ok(ProcessName { pid, name: [space.word(name)?, space.word(name + 8)?] })
+    }
+
+    /// Whether a task that was seen earlier is still there and has not been reaped.
+    pub fn is_alive(&self, task: TaskId) -> bool {
+        self.id(task.address).is_ok_and(|now| now.process() == task.process())
+            && self
+                .look
+                .integer(task.address, self.layout.exit_state)
+                .is_ok_and(|state| state & EXIT_DEAD == 0)
+    }
+
+    /// Whether a task is being born, replacing its program, or dead.
+    fn is_in_transition(&self, task: VirtAddr) -> Result<bool, ReadError> {
+        Ok(self.look.integer(task, self.layout.state)? & TASK_NEW != 0
+            || self.look.integer(task, self.layout.exit_state)? != 0
+            || self.is_in_exec(task)?)
+    }
+
+    fn is_in_exec(&self, task: VirtAddr) -> Result<bool, ReadError> {
+        Ok(self.look.space.word::<u8>(task + self.layout.in_exec.offset)?
+            & self.layout.in_exec.mask
+            != 0)
+    }
+
+    #[inline(always)]
+    fn id(&self, address: VirtAddr) -> Result<TaskId, ReadError> {
+        let (look, layout) = (self.look, &self.layout);
+        Ok(TaskId {
+            address,
+            pid: look.integer(address, layout.pid)? as u32,
+            start_time: look.integer(address, layout.start_time)?,
+            execs: look.integer(address, layout.execs)?,
+        })
+    }
+
+    #[inline(always)]
+    fn walk<T>(&self, read: impl FnMut(VirtAddr) -> Result<T, ReadError>) -> Walk<T> {
+        let TaskLayout { init_task, list, link, .. } = self.layout;
+        Walk::gather(|items| {
+            items.reserve(1024);
+            list.walk(self.look, init_task + link, link, MAX_TASKS, items, read)
+        })
+    }
+
+    fn layout<L: Layout>(&self, which: impl FnOnce(&Layouts) -> &Lazy<L>) -> Result<&L, Missing> {
+        which(&self.look.kernel.layouts.tasks).get(self.look.kernel)
+    }
+}

@@ -1,0 +1,89 @@
+//! `struct xarray`, the radix tree behind an IDR.
+
+use exoscope_memory::VirtAddr;
+use exoscope_types::Integer;
+
+use crate::{Damage, Kernel, Look, Missing};
+
+/// The low bits of an entry are 0 for an object and 2 for a node, or for a marker if it is small.
+const TAG: u64 = 3;
+const INTERNAL: u64 = 2;
+const LAST_MARKER: u64 = 4096;
+
+pub(crate) struct XarrayLayout {
+    head: Integer,
+    parent: Integer,
+    place_in_parent: Integer,
+    first_slot: Integer,
+    slots: u64,
+}
+
+impl XarrayLayout {
+    pub fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let node = kernel.structure("xa_node")?;
+        let slots = node.require("slots")?.array()?;
+        Ok(Self {
+            head: kernel.structure("xarray")?.integer("xa_head")?,
+            parent: node.integer("parent")?,
+            place_in_parent: node.integer("offset")?,
+            first_slot: slots.element(0)?.integer()?,
+            slots: slots.len,
+        })
+    }
+
+    /// Visits each object, reading at most `limit` slots. Damage to one branch spares the others.
+    pub fn walk(
+        &self,
+        look: &Look<'_>,
+        xarray: VirtAddr,
+        limit: usize,
+        mut visit: impl FnMut(VirtAddr) -> Result<(), Damage>,
+    ) -> Result<(), Damage> {
+        let mut outcome = Ok(());
+        let mut slots_read = 0;
+        // Each entry, with the node and the slot that it was found in.
+        let mut pending = vec![(look.integer(xarray, self.head)?, VirtAddr(0), 0)];
+        while let Some((entry, parent, place)) = pending.pop() {
+            if entry & TAG == INTERNAL && entry > LAST_MARKER {
+                slots_read += self.slots as usize;
+                if slots_read > limit {
+                    return Err(Damage::TooLong(limit));
+                }
+                outcome = outcome.and(self.expand(
+                    look,
+                    VirtAddr(entry - INTERNAL),
+                    parent,
+                    place,
+                    &mut pending,
+                ));
+            } else if entry & TAG == 0 && entry != 0 {
+                outcome = outcome.and(visit(VirtAddr(entry)));
+            }
+        }
+        outcome
+    }
+
+    fn expand(
+        &self,
+        look: &Look<'_>,
+        node: VirtAddr,
+        parent: VirtAddr,
+        place: u64,
+        pending: &mut Vec<(u64, VirtAddr, u64)>,
+    ) -> Result<(), Damage> {
+        // The root's place means nothing.
+        if look.pointer(node, self.parent)? != parent
+            || !parent.is_null() && look.integer(node, self.place_in_parent)? != place
+        {
+            return Err(Damage::BrokenLink { from: parent, to: node });
+        }
+        for slot in (0..self.slots).rev() {
+            pending.push((
+                look.integer(node + slot * u64::from(self.first_slot.size), self.first_slot)?,
+                node,
+                slot,
+            ));
+        }
+        Ok(())
+    }
+}
