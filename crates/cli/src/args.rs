@@ -1,0 +1,107 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::{Parser, Subcommand};
+use clap_complete::Shell;
+
+const AFTER_HELP: &str = "\
+Targets:
+  NAME          a running guest, by name, UUID or Proxmox VMID
+  qmp:SOCKET    the QEMU behind this QMP socket
+  libvirt:NAME  a guest of libvirt's, where the name alone is ambiguous
+  pid:N         the QEMU with this process id
+  PATH          a raw memory image, an ELF dump, or a guest's RAM file
+
+Exit status: 0 for success, 1 if `check` has findings, 2 for an error.
+
+Start with `exoscope vms`, then `exoscope ps NAME` and `exoscope watch NAME`.";
+
+/// Detects intrusions in Linux guests from the host, with no agent, no profile and no pause
+#[derive(Parser)]
+#[command(name = "exoscope", version, after_help = AFTER_HELP)]
+pub struct Args {
+    /// Print JSON Lines: one object a line
+    #[arg(long, global = true, overrides_with = "json")]
+    pub json: bool,
+
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List this host's guests, and say which can be read
+    Vms,
+    /// Show a guest's kernel, paging and uptime, and the checks that apply to it
+    Info(Target),
+    /// List a guest's processes, hidden ones too
+    Ps(Ps),
+    /// List a guest's kernel modules, hidden ones too
+    Modules(Target),
+    /// Run every check once; exit with 1 if there are findings
+    Check(Target),
+    /// Report processes, modules and findings as they appear, until stopped
+    Watch(Watch),
+    /// Say what this host lacks, and how to mend it
+    Doctor,
+    /// Print the completion script for a shell
+    #[command(
+        after_help = "For example: exoscope completions bash > /etc/bash_completion.d/exoscope"
+    )]
+    Completions {
+        /// The shell that will read it
+        shell: Shell,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// A guest's name, qmp:SOCKET, libvirt:NAME, pid:N, or the path of an image
+    #[arg(value_hint = clap::ValueHint::FilePath)]
+    pub target: OsString,
+}
+
+#[derive(clap::Args)]
+pub struct Ps {
+    #[command(flatten)]
+    pub target: Target,
+
+    /// Show each process under its parent
+    #[arg(long)]
+    pub tree: bool,
+
+    /// Show a row for each thread
+    #[arg(long)]
+    pub threads: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Watch {
+    /// Guests' names, qmp:SOCKET, libvirt:NAME, pid:N, or paths [default: every running guest]
+    #[arg(value_name = "TARGET", value_hint = clap::ValueHint::FilePath)]
+    pub targets: Vec<OsString>,
+
+    /// The time between sweeps, such as 10ms or 2s; 0 sweeps without a break [default: 50ms]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub interval: Option<Duration>,
+
+    /// How long a guest may take to boot before the watch gives up [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub boot_timeout: Option<Duration>,
+
+    /// Stop after this long
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub duration: Option<Duration>,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    // A bare number could mean seconds or milliseconds, unless it is zero.
+    if text.parse() == Ok(0.0) {
+        return Ok(Duration::ZERO);
+    }
+    let parsed = text.to_ascii_lowercase().parse::<jiff::SignedDuration>().ok();
+    (parsed.and_then(|signed| signed.try_into().ok()))
+        .ok_or_else(|| "give a number and a unit, such as 50ms, 1.5s, 10m or 2h".into())
+}

@@ -1,0 +1,48 @@
+use exoscope::Event;
+
+use crate::args::Target;
+use crate::failure::{Failure, Status};
+use crate::output::record::Recorder;
+use crate::output::{self, Format, diagnostics, escaped};
+
+pub fn run(target: &Target, format: Format) -> Result<Status, Failure> {
+    super::on_guest(target, |guest| {
+        let report = guest.check()?;
+        diagnostics::warnings(&report.warnings);
+        for (check, reason) in &report.incomplete {
+            diagnostics::warning(&format!("{check} is incomplete: {reason}"));
+        }
+        if !report.findings.is_empty() {
+            let recorder = Recorder::new(format, guest.name(), guest.uuid());
+            let lines: String = report
+                .findings
+                .into_iter()
+                .filter_map(|finding| recorder.line(&Event::Finding(finding)))
+                .collect();
+            // A reader that leaves early must not turn findings into success.
+            return match output::print(&lines).map_err(Failure::from) {
+                Ok(()) | Err(Failure::ClosedPipe) => Ok(Status::Findings),
+                Err(failure) => Err(failure),
+            };
+        }
+        if !report.incomplete.is_empty() || report.completed.is_empty() {
+            return Err(Failure::new(
+                format!(
+                    "cannot check all of \"{}\", so it may not be clean",
+                    escaped(guest.name())
+                ),
+                "see the warnings; if the image is whole and was taken of a paused guest, treat the damage as suspect",
+            ));
+        }
+        guest.ensure_whole()?;
+        if format == Format::Table {
+            let checks: Vec<String> = report.completed.iter().map(ToString::to_string).collect();
+            output::print(&format!(
+                "No findings in {} (checked: {})\n",
+                escaped(guest.name()),
+                checks.join(", ")
+            ))?;
+        }
+        Ok(Status::Success)
+    })
+}

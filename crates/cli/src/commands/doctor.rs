@@ -1,0 +1,95 @@
+use std::{env, fs};
+
+use exoscope::ErrorKind;
+use procfs::process::Process;
+use serde_json::json;
+
+use crate::failure::{Failure, Status};
+use crate::output::diagnostics::{BOLD, YELLOW};
+use crate::output::{self, Format, escaped, json};
+
+const CAP_DAC_READ_SEARCH: u64 = 1 << 2;
+const CAP_SYS_PTRACE: u64 = 1 << 19;
+/// Yama's setting for "no process may read another", which lasts until the host reboots.
+const NO_ATTACH: u32 = 3;
+
+/// One thing that was examined, with the way to mend it if it is wrong.
+struct Item {
+    subject: String,
+    detail: String,
+    fix: Option<String>,
+}
+
+pub fn run(format: Format) -> Result<Status, Failure> {
+    let mut items = vec![rights()];
+    items.extend(guests());
+    if format == Format::Json {
+        let row = |item: &Item| json!({"subject": item.subject, "ok": item.fix.is_none(), "detail": item.detail, "fix": item.fix});
+        json::print(items.iter().map(row))?;
+    } else {
+        let lines = |item: &Item| match &item.fix {
+            None => format!("ok       {}: {}\n", escaped(&item.subject), item.detail),
+            Some(fix) => format!(
+                "{YELLOW}problem{YELLOW:#}  {}: {}\n         {BOLD}fix:{BOLD:#} {fix}\n",
+                escaped(&item.subject),
+                item.detail
+            ),
+        };
+        output::print(&items.iter().map(lines).collect::<String>())?;
+    }
+    Ok(Status::Success)
+}
+
+fn rights() -> Item {
+    let capabilities =
+        Process::myself().and_then(|process| process.status()).map_or(0, |status| status.capeff);
+    let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope")
+        .ok()
+        .and_then(|text| text.trim().parse().ok());
+    let (detail, fix) = match yama.unwrap_or(0) {
+        NO_ATTACH => (
+            "Yama lets no process read another's memory, so only shared RAM and images can be read",
+            Some("set kernel.yama.ptrace_scope=2 in /etc/sysctl.d, and reboot the host".into()),
+        ),
+        _ if capabilities & CAP_SYS_PTRACE == 0 && yama.unwrap_or(0) == 0 => {
+            ("only this user's own guests can be read", Some(with_sudo()))
+        }
+        _ if capabilities & CAP_SYS_PTRACE == 0 => {
+            ("Yama lets this user read only its own guests that have shared RAM", Some(with_sudo()))
+        }
+        _ if capabilities & CAP_DAC_READ_SEARCH == 0 => {
+            ("every guest can be read, but other users' shared RAM is not mapped", None)
+        }
+        _ => ("every guest can be read", None),
+    };
+    Item { subject: "rights".into(), detail: detail.into(), fix }
+}
+
+/// sudo's PATH does not have cargo's folder.
+fn with_sudo() -> String {
+    let program = env::current_exe().map_or("exoscope".into(), |path| path.display().to_string());
+    format!("sudo '{}' vms", escaped(&program).replace('\'', r"'\''"))
+}
+
+fn guests() -> Vec<Item> {
+    let item = |(vm, outcome): (exoscope::Vm, exoscope::Result<exoscope::Info>)| {
+        let (detail, fix) = match outcome {
+            Ok(info) => (format!("readable: {}", info.source), None),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                (error.cause().into(), Some(with_sudo()))
+            }
+            Err(error) => (error.cause().into(), Some(error.hint().into())),
+        };
+        Item { subject: format!("guest {}", vm.name), detail, fix }
+    };
+    let items: Vec<Item> = super::vms::survey().into_iter().map(item).collect();
+    if !items.is_empty() {
+        return items;
+    }
+    let fix = "start one, or run exoscope on the host itself, outside any container; images need no guest";
+    vec![Item {
+        subject: "guests".into(),
+        detail: "no running guest is visible".into(),
+        fix: Some(fix.into()),
+    }]
+}

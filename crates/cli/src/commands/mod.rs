@@ -1,0 +1,42 @@
+//! A file for each command.
+
+pub mod check;
+pub mod doctor;
+pub mod info;
+pub mod modules;
+pub mod ps;
+pub mod vms;
+pub mod watch;
+
+use clap::CommandFactory;
+use clap_complete::Shell;
+use exoscope::Guest;
+
+use crate::args::{Args, Target};
+use crate::failure::{Failure, Status};
+use crate::output::{self, diagnostics};
+
+pub fn completions(shell: Shell) -> Result<Status, Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Args::command(), "exoscope", &mut script);
+    output::print(&String::from_utf8_lossy(&script))?;
+    Ok(Status::Success)
+}
+
+/// Runs a command on a guest. One whose image is cut off gives what it can, and then fails.
+fn on_guest(
+    target: &Target,
+    command: impl FnOnce(&mut Guest) -> Result<Status, Failure>,
+) -> Result<Status, Failure> {
+    let mut guest = Guest::open(&target.target)?;
+    diagnostics::warnings(guest.warnings());
+    match (command(&mut guest), guest.ensure_whole()) {
+        (Ok(Status::Findings), Err(error)) => {
+            diagnostics::warning(error.cause());
+            Ok(Status::Findings)
+        }
+        (Err(Failure::ClosedPipe), _) => Err(Failure::ClosedPipe),
+        (_, Err(error)) => Err(error.into()),
+        (outcome, Ok(())) => outcome,
+    }
+}

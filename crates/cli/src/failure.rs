@@ -1,0 +1,61 @@
+//! How the program ends.
+
+use std::io;
+use std::process::ExitCode;
+
+use crate::output::diagnostics;
+
+/// The exit status, from the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    Success = 0,
+    Findings = 1,
+    Error = 2,
+}
+
+impl From<Status> for ExitCode {
+    fn from(status: Status) -> Self {
+        Self::from(status as u8)
+    }
+}
+
+pub enum Failure {
+    /// What went wrong, and the next step.
+    Explained { message: String, hint: String },
+    /// Nobody reads the output any more.
+    ClosedPipe,
+}
+
+impl Failure {
+    pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::Explained { message: message.into(), hint: hint.into() }
+    }
+
+    pub fn report(self) -> Status {
+        match self {
+            Self::Explained { message, hint } => {
+                diagnostics::error(&message, &hint);
+                Status::Error
+            }
+            Self::ClosedPipe => Status::Success,
+        }
+    }
+}
+
+impl From<exoscope::Error> for Failure {
+    fn from(error: exoscope::Error) -> Self {
+        Self::new(error.to_string(), error.hint())
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Self::ClosedPipe,
+            _ => Self::new(
+                format!("cannot write the output: {error}"),
+                "check where standard output goes",
+            ),
+        }
+    }
+}

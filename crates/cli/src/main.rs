@@ -1,0 +1,33 @@
+//! The `exoscope` command.
+
+mod args;
+mod commands;
+mod failure;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::args::{Args, Command};
+use crate::failure::{Failure, Status};
+use crate::output::Format;
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    let format = if args.json { Format::Json } else { Format::Table };
+    run(args.command, format).unwrap_or_else(Failure::report).into()
+}
+
+fn run(command: Command, format: Format) -> Result<Status, Failure> {
+    match command {
+        Command::Vms => commands::vms::run(format),
+        Command::Info(target) => commands::info::run(&target, format),
+        Command::Ps(args) => commands::ps::run(&args, format),
+        Command::Modules(target) => commands::modules::run(&target, format),
+        Command::Check(target) => commands::check::run(&target, format),
+        Command::Watch(args) => commands::watch::run(&args, format),
+        Command::Doctor => commands::doctor::run(format),
+        Command::Completions { shell } => commands::completions(shell),
+    }
+}

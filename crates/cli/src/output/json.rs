@@ -1,0 +1,101 @@
+//! JSON Lines. Scripts depend on these fields: add to them, and never rename or remove one.
+
+use std::fmt::Write;
+use std::io;
+use std::time::SystemTime;
+
+use exoscope::{Fact, Finding, GuestText, Module, Process};
+use serde_json::{Value, json};
+
+use super::units;
+
+pub fn print(rows: impl IntoIterator<Item = Value>) -> io::Result<()> {
+    super::print(&rows.into_iter().map(|row| line(&row)).collect::<String>())
+}
+
+/// JSON allows C1 controls and bidirectional marks in a string as they are, but a terminal obeys
+/// them. So all that is not printable ASCII is escaped.
+pub fn line(row: &Value) -> String {
+    let mut line = String::new();
+    for character in row.to_string().chars() {
+        if character < '\x7f' {
+            line.push(character);
+        } else {
+            for unit in character.encode_utf16(&mut [0; 2]) {
+                let _ = write!(line, "\\u{unit:04x}");
+            }
+        }
+    }
+    line + "\n"
+}
+
+/// Adds the members of `more` to the object `base`.
+pub fn merge(mut base: Value, more: Value) -> Value {
+    if let (Value::Object(base), Value::Object(more)) = (&mut base, more) {
+        base.extend(more);
+    }
+    base
+}
+
+pub fn text(text: &GuestText) -> Value {
+    text.to_string_lossy().into()
+}
+
+pub fn address(address: u64) -> Value {
+    format!("{address:#x}").into()
+}
+
+pub fn time(time: SystemTime) -> Value {
+    units::timestamp(time).map(|time| format!("{time:.3}")).into()
+}
+
+pub fn process(process: &Process) -> Value {
+    json!({
+        "pid": process.pid,
+        "ppid": process.ppid,
+        "uid": process.uid,
+        "name": text(&process.name),
+        "tid": process.tid,
+        "euid": process.euid,
+        "gid": process.gid,
+        "state": process.state.letter(),
+        "kernel_thread": process.kernel_thread,
+        "threads": process.threads,
+        "start_time": process.start_time.map(time),
+        "start_seconds": process.started_after.as_secs_f64(),
+        "rss_bytes": process.resident_bytes,
+        "virtual_bytes": process.virtual_bytes,
+        "cmdline": process.command_line.as_ref().map(text),
+        "address": address(process.address),
+    })
+}
+
+pub fn module(module: &Module) -> Value {
+    json!({
+        "name": text(&module.name),
+        "size": module.size,
+        "state": module.state.to_string(),
+        "base": address(module.base),
+        "address": address(module.address),
+    })
+}
+
+pub fn finding(finding: &Finding) -> Value {
+    let mut row = json!({
+        "id": finding.id,
+        "check": finding.check.to_string(),
+        "severity": finding.severity.to_string(),
+        "summary": finding.summary,
+        "technique": finding.technique,
+        "evidence": finding.evidence,
+    });
+    for (name, fact) in &finding.facts {
+        row[name] = match fact {
+            Fact::Number(number) => json!(number),
+            Fact::Address(at) => address(*at),
+            Fact::Text(words) => text(words),
+            _ => Value::Null,
+        };
+    }
+    row
+}

@@ -1,0 +1,36 @@
+//! Results on standard output, and diagnostics on standard error.
+
+pub mod diagnostics;
+pub mod json;
+pub mod record;
+pub mod table;
+pub mod units;
+
+use std::io::{self, Write};
+
+use exoscope::GuestText;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Table,
+    Json,
+}
+
+/// Writes whole lines in one piece, so that those of several guests do not mix. Styles are dropped
+/// unless the output is a terminal that wants them.
+pub fn print(lines: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    if anstream::AutoStream::choice(&stdout) == anstream::ColorChoice::Never
+        && lines.contains('\x1b')
+    {
+        stdout.write_all(anstream::adapter::strip_str(lines).to_string().as_bytes())?;
+    } else {
+        stdout.write_all(lines.as_bytes())?;
+    }
+    stdout.flush()
+}
+
+/// Text from outside, such as a guest's name on the host, made harmless for a terminal.
+pub fn escaped(text: &str) -> String {
+    GuestText::from(text).to_string()
+}

@@ -1,0 +1,125 @@
+//! Events and findings, each of which says when and where it happened.
+
+use std::time::SystemTime;
+
+use anstyle::Style;
+use exoscope::{Event, Process};
+use serde_json::{Value, json};
+
+use super::diagnostics::{BOLD, RED, YELLOW};
+use super::{Format, escaped, json, units};
+
+/// Writes the records of one guest.
+pub struct Recorder {
+    format: Format,
+    host: String,
+    vm: String,
+    uuid: Option<String>,
+}
+
+/// An event in both of its forms.
+struct Rendered {
+    kind: &'static str,
+    style: Style,
+    fields: Value,
+    words: String,
+}
+
+impl Recorder {
+    pub fn new(format: Format, vm: &str, uuid: Option<&str>) -> Self {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        Self { format, host, vm: vm.to_owned(), uuid: uuid.map(str::to_owned) }
+    }
+
+    /// The line for an event, unless it is of no kind that goes to standard output.
+    pub fn line(&self, event: &Event) -> Option<String> {
+        render(event).map(|rendered| self.write(rendered))
+    }
+
+    /// The line that ends a watch which was stopped.
+    pub fn detached(&self, reason: &str) -> String {
+        self.write(with_reason("detached", reason))
+    }
+
+    fn write(&self, Rendered { kind, style, fields, words }: Rendered) -> String {
+        let now = SystemTime::now();
+        if self.format == Format::Table {
+            let time = units::timestamp(now).unwrap_or_default();
+            let line =
+                format!("{time:.3}  {}  {style}{kind:<13}{style:#}  {words}", escaped(&self.vm));
+            return format!("{}\n", line.trim_end());
+        }
+        let mut record =
+            json!({"kind": kind, "time": json::time(now), "host": self.host, "vm": self.vm});
+        if let Some(uuid) = &self.uuid {
+            record["uuid"] = json!(uuid);
+        }
+        json::line(&json::merge(record, fields))
+    }
+}
+
+fn render(event: &Event) -> Option<Rendered> {
+    let plain = |kind, fields, words| Rendered { kind, style: Style::new(), fields, words };
+    Some(match event {
+        Event::Attached { kernel, processes, modules, .. } => Rendered {
+            kind: "attached",
+            style: BOLD,
+            fields: json!({"kernel": json::text(kernel), "processes": processes, "modules": modules}),
+            words: format!("Linux {kernel}, {processes} processes, {modules} modules"),
+        },
+        Event::ProcessStart { process, exec, .. } => plain(
+            "process-start",
+            json::merge(json::process(process), json!({"exec": exec})),
+            format!("{}{}", describe(process), if *exec { "  (exec)" } else { "" }),
+        ),
+        Event::ProcessExit(process) => {
+            plain("process-exit", json::process(process), describe(process))
+        }
+        Event::ModuleLoad(module) => {
+            plain("module-load", json::module(module), module.name.to_string())
+        }
+        Event::ModuleUnload(module) => {
+            plain("module-unload", json::module(module), module.name.to_string())
+        }
+        Event::Finding(finding) => Rendered {
+            kind: "finding",
+            style: RED,
+            fields: json::finding(finding),
+            words: format!(
+                "{RED}{} ({}){RED:#}: {}\n    evidence: {}\n    id {}, technique {}",
+                finding.check,
+                finding.severity,
+                finding.summary,
+                finding.evidence,
+                finding.id,
+                finding.technique
+            ),
+        },
+        Event::Cleared { id, check, .. } => plain(
+            "cleared",
+            json!({"id": id, "check": check.to_string()}),
+            format!("{check}, id {id}"),
+        ),
+        Event::Paused { reason, .. } => with_reason("paused", reason),
+        Event::Resumed => plain("resumed", json!({}), String::new()),
+        Event::Rebooted => Rendered {
+            style: YELLOW,
+            ..plain("rebooted", json!({}), "waiting for the next kernel".into())
+        },
+        Event::Detached { reason, .. } => with_reason("detached", reason),
+        _ => return None,
+    })
+}
+
+fn with_reason(kind: &'static str, reason: &str) -> Rendered {
+    Rendered { kind, style: YELLOW, fields: json!({"reason": reason}), words: reason.to_owned() }
+}
+
+fn describe(process: &Process) -> String {
+    let (ppid, uid) = (units::known(process.ppid), units::known(process.uid));
+    let line = format!("pid {} ({})  ppid {ppid}  uid {uid}", process.pid, process.name);
+    match process.command_line.as_ref().filter(|command| !command.as_bytes().is_empty()) {
+        Some(command) => format!("{line}  {command}"),
+        None => line,
+    }
+}

@@ -1,0 +1,38 @@
+//! Columns for people. Cells must already be escaped.
+
+use std::io;
+
+use unicode_width::UnicodeWidthStr;
+
+use super::diagnostics::BOLD;
+
+/// A heading, and the side to which its cells keep.
+#[derive(Clone, Copy)]
+pub enum Column {
+    Left(&'static str),
+    Right(&'static str),
+}
+
+pub fn print(columns: &[Column], rows: &[Vec<String>]) -> io::Result<()> {
+    let headings: Vec<String> =
+        columns.iter().map(|(Column::Left(name) | Column::Right(name))| name.to_string()).collect();
+    let widths: Vec<usize> = (0..columns.len())
+        .map(|index| {
+            rows.iter().chain([&headings]).map(|row| row[index].width()).max().unwrap_or(0)
+        })
+        .collect();
+    let line = |row: &[String]| {
+        let mut line = String::new();
+        for (index, (cell, column)) in row.iter().zip(columns).enumerate() {
+            let padding = || " ".repeat(widths[index] - cell.width());
+            match column {
+                Column::Right(_) => line += &(padding() + cell + "  "),
+                Column::Left(_) if index + 1 == columns.len() => line += cell,
+                Column::Left(_) => line += &format!("{cell}{}  ", padding()),
+            }
+        }
+        line.trim_end().to_owned()
+    };
+    super::print(&format!("{BOLD}{}{BOLD:#}\n", line(&headings)))?;
+    super::print(&rows.iter().map(|row| line(row) + "\n").collect::<String>())
+}

@@ -1,0 +1,66 @@
+//! A process that is missing from the task list, the pid table or its parent's children.
+
+use exoscope_linux::{Look, ProcessTable, Sighting, TaskId, Tasks, Unreadable};
+use foldhash::HashSet;
+
+use super::{Check, Observation, gaps, series};
+use crate::{CheckName, Finding};
+
+#[derive(Default)]
+pub(super) struct HiddenProcess {
+    /// Those seen last time. One that leaves every table, yet was never reaped, is hidden too.
+    known: Vec<TaskId>,
+}
+
+impl Check for HiddenProcess {
+    fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
+        let tasks = look.tasks()?;
+        let mut census = tasks.census()?;
+        if !census.processes.iter().map(|seen| &seen.task).eq(&self.known) {
+            let seen: HashSet<_> =
+                census.processes.iter().map(|seen| seen.task.process()).collect();
+            let vanished = self
+                .known
+                .iter()
+                .filter(|task| !seen.contains(&task.process()) && tasks.is_alive(**task));
+            census.processes.extend(vanished.copied().map(Sighting::nowhere));
+            self.known = census.processes.iter().map(|seen| seen.task).collect();
+        }
+        let suspects = census.processes.iter().filter_map(|process| {
+            let missing = census.missing_from(&tasks, process);
+            (!missing.is_empty()).then(|| hidden(look, &tasks, process, &missing))
+        });
+        Ok(Observation {
+            suspects: suspects.collect(),
+            gaps: gaps(&census.damage),
+            limits: Vec::new(),
+        })
+    }
+}
+
+fn hidden(
+    look: &Look<'_>,
+    tasks: &Tasks<'_, '_>,
+    process: &Sighting,
+    missing: &[ProcessTable],
+) -> Finding {
+    let TaskId { address, pid, start_time, .. } = process.task;
+    let name = tasks.name(address).map(|task| task.name()).unwrap_or_default();
+    let missing = series(missing);
+    let present = series(ProcessTable::ALL.into_iter().filter(|&table| process.is_in(table)));
+    let summary = format!("process {pid} ({name}) is hidden from {missing}");
+    let evidence = format!(
+        "pid {pid} ({name}) has a living task at {address}; missing from {missing}; found in {present}"
+    );
+    Finding::rootkit(
+        look.kernel,
+        CheckName::HiddenProcess,
+        format!("{pid} {start_time}"),
+        summary,
+        evidence,
+    )
+    .number("pid", pid)
+    .text("name", name)
+    .address("address", address)
+    .text("missing_from", missing.as_str())
+}

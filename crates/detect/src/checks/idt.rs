@@ -1,0 +1,164 @@
+//! An interrupt whose gate is not the one that Linux sets up for its vector.
+
+use exoscope_linux::x86::{Gate, Idt};
+use exoscope_linux::{Look, Missing, Unreadable};
+
+use super::{Check, Observation, place};
+use crate::{CheckName, Finding};
+
+const KERNEL_CODE_SEGMENT: u16 = 0x10;
+const FIRST_EXTERNAL: u8 = 0x20;
+/// `int3`, `into` and the 32-bit system call.
+const OPEN_TO_USERS: [u8; 3] = [3, 4, 0x80];
+const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+const PUSH_BYTE: u8 = 0x6a;
+/// A stub pushes its vector within this many bytes.
+const STUB_LEN: usize = 8;
+
+/// The entry points that Linux has used for a vector since 5.8.
+fn entry_points(vector: u8) -> &'static [&'static str] {
+    match vector {
+        0 => &["asm_exc_divide_error"],
+        1 => &["asm_exc_debug"],
+        2 => &["asm_exc_nmi"],
+        3 => &["asm_exc_int3"],
+        4 => &["asm_exc_overflow"],
+        5 => &["asm_exc_bounds"],
+        6 => &["asm_exc_invalid_op"],
+        7 => &["asm_exc_device_not_available"],
+        8 => &["asm_exc_double_fault"],
+        9 => &["asm_exc_coproc_segment_overrun"],
+        10 => &["asm_exc_invalid_tss"],
+        11 => &["asm_exc_segment_not_present"],
+        12 => &["asm_exc_stack_segment"],
+        13 => &["asm_exc_general_protection"],
+        14 => &["asm_exc_page_fault"],
+        15 => &["asm_exc_spurious_interrupt_bug"],
+        16 => &["asm_exc_coprocessor_error"],
+        17 => &["asm_exc_alignment_check"],
+        18 => &["asm_exc_machine_check"],
+        19 => &["asm_exc_simd_coprocessor_error"],
+        20 => &["asm_exc_virtualization_exception"],
+        21 => &["asm_exc_control_protection"],
+        29 => &["asm_exc_vmm_communication"],
+        0x20 => &["asm_sysvec_irq_move_cleanup"],
+        0x80 => &["asm_int80_emulation", "entry_INT80_compat"],
+        0xec => &["asm_sysvec_apic_timer_interrupt"],
+        0xf6 => &["asm_sysvec_irq_work"],
+        0xf7 => &["asm_sysvec_x86_platform_ipi"],
+        0xf8 => &["asm_sysvec_reboot"],
+        0xfb => &["asm_sysvec_call_function_single"],
+        0xfc => &["asm_sysvec_call_function"],
+        0xfd => &["asm_sysvec_reschedule_ipi"],
+        0xfe => &["asm_sysvec_error_interrupt"],
+        0xff => &["asm_sysvec_spurious_apic_interrupt"],
+        _ => &[],
+    }
+}
+
+/// Exceptions that only some configurations handle. The others keep their early handler.
+fn is_optional(vector: u8) -> bool {
+    vector == 18 || (20..FIRST_EXTERNAL).contains(&vector)
+}
+
+#[derive(Default)]
+pub(super) struct IdtGates {
+    idt: Option<Idt>,
+    /// The gates that were right last time, and need no second judgement.
+    accepted: Vec<Option<Gate>>,
+}
+
+impl Check for IdtGates {
+    fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
+        let idt = match self.idt {
+            Some(idt) => idt,
+            None => look
+                .kernel
+                .symbols
+                .require("asm_exc_divide_error")
+                .and_then(|_| Idt::find(look.kernel))?,
+        };
+        let gates = idt.gates(look)?;
+        // With FRED, the processor takes events without an IDT, and Linux never fills it in.
+        if self.idt.is_none() && !gates[FIRST_EXTERNAL.into()..].iter().any(|gate| gate.present) {
+            return Err(Missing::Mechanism("its IDT").into());
+        }
+        self.idt = Some(idt);
+        self.accepted.resize(gates.len(), None);
+        let mut observation = Observation::default();
+        for ((vector, gate), accepted) in (0..=u8::MAX).zip(gates).zip(&mut self.accepted) {
+            match (*accepted != Some(gate)).then(|| fault(look, vector, gate)).flatten() {
+                Some(fault) => observation.suspects.push(tampered(look, idt, vector, gate, &fault)),
+                None => *accepted = Some(gate),
+            }
+        }
+        Ok(observation)
+    }
+}
+
+fn fault(look: &Look<'_>, vector: u8, gate: Gate) -> Option<String> {
+    if !gate.present {
+        Some("is switched off".into())
+    } else if !has_right_handler(look, vector, gate) {
+        Some(format!("is redirected to {}", place(look, gate.handler)))
+    } else if gate.selector != KERNEL_CODE_SEGMENT {
+        Some(format!("runs in the code segment {:#x}", gate.selector))
+    } else if gate.open_to_users && !OPEN_TO_USERS.contains(&vector) {
+        Some("is open to user programs".into())
+    } else {
+        None
+    }
+}
+
+fn has_right_handler(look: &Look<'_>, vector: u8, gate: Gate) -> bool {
+    let symbols = &look.kernel.symbols;
+    let named = entry_points(vector);
+    let is_named = symbols.at(gate.handler).any(|symbol| match named {
+        // What handles the other system vectors depends on the hypervisor.
+        [] => vector >= 0xe0 && symbol.name.as_bytes().starts_with(b"asm_sysvec_"),
+        _ => named.iter().any(|&name| symbol.name == name),
+    });
+    let within = |array: &str| {
+        let start = symbols.containing(gate.handler).map(|symbol| symbol.address);
+        start.is_some_and(|start| symbols.at(start).any(|symbol| symbol.name == array))
+    };
+    if is_named {
+        true
+    } else if vector < FIRST_EXTERNAL {
+        // That code is freed after boot, so only its place can be judged.
+        is_optional(vector) && within("early_idt_handler_array")
+    } else {
+        // A named vector keeps its stub where its feature is not built in, or is switched off.
+        let may_be_stub =
+            vector == 0x80 || named.iter().all(|name| symbols.address(name).is_none());
+        may_be_stub
+            && (within("irq_entries_start") || within("spurious_entries_start"))
+            && pushes(look, gate, vector)
+    }
+}
+
+/// Whether a stub hands on this vector, and not another's.
+fn pushes(look: &Look<'_>, gate: Gate, vector: u8) -> bool {
+    let mut code = [0; STUB_LEN];
+    look.space.read(gate.handler, &mut code).is_ok()
+        && code.strip_prefix(&ENDBR64).unwrap_or(&code).starts_with(&[PUSH_BYTE, vector])
+}
+
+fn tampered(look: &Look<'_>, idt: Idt, vector: u8, gate: Gate, fault: &str) -> Finding {
+    let address = idt.address + u64::from(vector) * Idt::GATE_SIZE;
+    let target = place(look, gate.handler);
+    let expected =
+        entry_points(vector).iter().find(|name| look.kernel.symbols.address(name).is_some());
+    let expected = expected.copied().unwrap_or("the kernel's own stub for this vector");
+    let summary = format!("interrupt {vector} ({vector:#x}) {fault}");
+    let evidence = format!(
+        "idt_table[{vector}] at {address} holds {} ({target}), segment {:#x}, present {}, open to users {}; its handler should be {expected}",
+        gate.handler, gate.selector, gate.present, gate.open_to_users
+    );
+    Finding::rootkit(look.kernel, CheckName::Idt, vector, summary, evidence)
+        .number("vector", vector)
+        .address("address", address)
+        .address("target", gate.handler)
+        .text("target_name", target.as_str())
+        .text("expected", expected)
+}

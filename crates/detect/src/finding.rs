@@ -1,0 +1,131 @@
+//! What a check reports.
+
+use std::fmt;
+
+use exoscope_linux::{GuestText, Kernel};
+use exoscope_memory::VirtAddr;
+use sha2::{Digest, Sha256};
+
+/// One of the checks. It displays as the name that findings carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CheckName {
+    /// A process that is missing from one of the kernel's records of processes.
+    HiddenProcess,
+    /// A module that is missing from one of the kernel's records of modules.
+    HiddenModule,
+    /// A system call that leads to the wrong code.
+    SyscallTable,
+    /// An interrupt that leads to the wrong code.
+    Idt,
+}
+
+impl fmt::Display for CheckName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::HiddenProcess => "hidden-process",
+            Self::HiddenModule => "hidden-module",
+            Self::SyscallTable => "syscall-table",
+            Self::Idt => "idt",
+        })
+    }
+}
+
+/// How urgent a finding is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Severity {
+    /// Unusual, and often harmless.
+    Low,
+    /// Worth a look.
+    Medium,
+    /// Probably an intrusion.
+    High,
+    /// Something has subverted the kernel.
+    Critical,
+}
+
+impl fmt::Display for Severity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Low => "low",
+            Self::Medium => "medium",
+            Self::High => "high",
+            Self::Critical => "critical",
+        })
+    }
+}
+
+/// One value of a finding's evidence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fact {
+    /// A count or an id.
+    Number(u64),
+    /// An address in the guest.
+    Address(u64),
+    /// Text, which the guest may have chosen.
+    Text(GuestText),
+}
+
+/// A condition that should not hold in a healthy guest.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Finding {
+    /// The same for the same condition, for as long as the guest does not reboot.
+    pub id: String,
+    /// The check that found it.
+    pub check: CheckName,
+    /// How urgent it is.
+    pub severity: Severity,
+    /// Its technique in MITRE ATT&CK.
+    pub technique: &'static str,
+    /// What is wrong with which object. Text from the guest is escaped in it.
+    pub summary: String,
+    /// What was seen. Text from the guest is escaped in it.
+    pub evidence: String,
+    /// The same evidence as named values, for programs.
+    pub facts: Vec<(&'static str, Fact)>,
+}
+
+/// MITRE ATT&CK's "Rootkit".
+const ROOTKIT: &str = "T1014";
+
+impl Finding {
+    /// A sign that the kernel is subverted. `object` tells it from the check's other findings.
+    pub(crate) fn rootkit(
+        kernel: &Kernel,
+        check: CheckName,
+        object: impl fmt::Display,
+        summary: String,
+        evidence: String,
+    ) -> Self {
+        let [first, second] = kernel.boot_identity();
+        let digest = Sha256::digest(format!("{first} {second} {check} {object}"));
+        let id = digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        Self {
+            id,
+            check,
+            severity: Severity::Critical,
+            technique: ROOTKIT,
+            summary,
+            evidence,
+            facts: Vec::new(),
+        }
+    }
+
+    pub(crate) fn number(mut self, name: &'static str, value: impl Into<u64>) -> Self {
+        self.facts.push((name, Fact::Number(value.into())));
+        self
+    }
+
+    pub(crate) fn address(mut self, name: &'static str, value: VirtAddr) -> Self {
+        self.facts.push((name, Fact::Address(value.0)));
+        self
+    }
+
+    pub(crate) fn text(mut self, name: &'static str, value: impl Into<GuestText>) -> Self {
+        self.facts.push((name, Fact::Text(value.into())));
+        self
+    }
+}

@@ -1,0 +1,92 @@
+//! Watches one boot.
+
+use std::time::{Duration, Instant};
+
+use exoscope_linux::{Kernel, Unreadable};
+use exoscope_memory::{ReadPlan, Source};
+
+use super::Interruption;
+use super::modules::ModuleTracker;
+use super::processes::ProcessTracker;
+use super::pulse::Pulse;
+use super::schedule::Schedule;
+use crate::Event;
+use crate::ledger::Moment;
+
+pub(super) struct Session {
+    kernel: Kernel,
+    /// The reads that every sweep makes.
+    plan: ReadPlan,
+    pulse: Pulse,
+    processes: ProcessTracker,
+    modules: ModuleTracker,
+    schedule: Schedule,
+}
+
+impl Session {
+    /// Takes the baseline.
+    pub fn start(
+        source: &Source,
+        kernel: Kernel,
+        interval: Duration,
+        events: &mut Vec<Event>,
+    ) -> Result<Self, Interruption> {
+        let mut plan = ReadPlan::default();
+        let (mut processes, mut modules) = (ProcessTracker::default(), ModuleTracker::default());
+        let (release, ticks, listed, has_modules) = kernel.look(source, &mut plan, |look| {
+            let has_modules = look.modules().map(|all| modules.take_baseline(&all));
+            (
+                look.release(),
+                look.ticks(),
+                look.tasks().and_then(|tasks| tasks.census()),
+                has_modules,
+            )
+        })?;
+        processes.take_baseline(source, &kernel, &listed?)?;
+        let ticks =
+            ticks.map_err(|error| Interruption::Failed(super::WatchError::Unreadable(error)))?;
+
+        events.extend(kernel.warnings.iter().cloned().map(Event::Warning));
+        events.extend(
+            has_modules
+                .err()
+                .map(|missing| Event::Warning(format!("modules are not watched: {missing}"))),
+        );
+        events.push(Event::Attached {
+            kernel: release.unwrap_or_default(),
+            processes: processes.count(),
+            modules: modules.count(),
+        });
+        Ok(Self {
+            kernel,
+            plan: ReadPlan::default(),
+            pulse: Pulse::new(ticks),
+            processes,
+            modules,
+            schedule: Schedule::new(interval),
+        })
+    }
+
+    pub fn sweep(&mut self, source: &Source, events: &mut Vec<Event>) -> Result<(), Interruption> {
+        let (kernel, now) = (&self.kernel, Instant::now());
+        let (ticks, tasks, module_events) = kernel.look(source, &mut self.plan, |look| {
+            let module_events = look.modules().map(|modules| self.modules.compare(&modules));
+            (look.ticks(), look.tasks().map(|tasks| tasks.list()), module_events)
+        })?;
+        // The clock is in the kernel's image, so that is gone.
+        let ticks = ticks.map_err(|_: Unreadable| Interruption::Rebooted)?;
+        self.pulse.take(source, kernel, ticks, now, events)?;
+        events.extend(module_events.into_iter().flatten());
+        self.processes.compare(source, kernel, tasks?, now, events)?;
+        Ok(self.schedule.run_due(
+            source,
+            kernel,
+            Moment { now, alive_at: self.pulse.alive_at },
+            events,
+        )?)
+    }
+
+    pub fn close(self, events: &mut Vec<Event>) {
+        self.schedule.close(events);
+    }
+}

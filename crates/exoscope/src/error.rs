@@ -1,0 +1,167 @@
+use std::fmt;
+
+use exoscope_detect::WatchError;
+use exoscope_linux::{AttachError, GuestText, LookError, Missing, Unreadable};
+use exoscope_sources::{OpenError, OpenErrorKind};
+
+/// The result of reading a guest.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failure, with its target, its cause and the next step. It displays as the first two.
+#[derive(Clone, Debug)]
+pub struct Error {
+    target: GuestText,
+    problem: Problem,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// There is no such guest, file or socket.
+    NotFound,
+    /// This process may not read the target.
+    PermissionDenied,
+    /// The target is ambiguous, damaged, or no source of memory.
+    BadTarget,
+    /// No running Linux kernel was found. A guest that is booting gives this too.
+    NoKernel,
+    /// The kernel does not describe, or no longer holds, what was asked for.
+    Unreadable,
+    /// The guest went away while it was being read.
+    Gone,
+}
+
+/// An error that does not yet know its target.
+#[derive(Clone, Debug)]
+pub(crate) struct Problem {
+    kind: ErrorKind,
+    cause: String,
+    hint: String,
+}
+
+const COPY_AGAIN: &str =
+    "copy the whole image again; for a guest with several RAM files, give its name";
+
+impl Error {
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.problem.kind
+    }
+
+    /// What went wrong.
+    pub fn cause(&self) -> &str {
+        &self.problem.cause
+    }
+
+    /// What to do next.
+    pub fn hint(&self) -> &str {
+        &self.problem.hint
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot read \"{}\": {}", self.target, self.problem.cause)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl Problem {
+    fn new(kind: ErrorKind, cause: impl ToString, hint: &str) -> Self {
+        Self { kind, cause: cause.to_string(), hint: hint.into() }
+    }
+
+    pub fn cut_off(missing_bytes: u64) -> Self {
+        let cause = format!(
+            "it is cut off: {} MiB of the guest's RAM are missing",
+            missing_bytes.div_ceil(1 << 20)
+        );
+        Self::new(ErrorKind::BadTarget, cause, COPY_AGAIN)
+    }
+
+    pub fn at(self, target: &GuestText) -> Error {
+        Error { target: target.clone(), problem: self }
+    }
+}
+
+impl From<OpenError> for Problem {
+    fn from(error: OpenError) -> Self {
+        let kind = match error.kind {
+            OpenErrorKind::NotFound => ErrorKind::NotFound,
+            OpenErrorKind::PermissionDenied => ErrorKind::PermissionDenied,
+            OpenErrorKind::Unusable => ErrorKind::BadTarget,
+        };
+        // Both may quote a path or a peer.
+        let [cause, hint] =
+            [error.cause, error.hint].map(|text| GuestText::from(text.as_str()).to_string());
+        Self { kind, cause, hint }
+    }
+}
+
+impl From<AttachError> for Problem {
+    fn from(error: AttachError) -> Self {
+        match error {
+            AttachError::Lost(lost) => LookError::Lost(lost).into(),
+            AttachError::CutOff(_) => Self::new(ErrorKind::BadTarget, error, COPY_AGAIN),
+            AttachError::NoSymbols | AttachError::NoDataSymbols => Self::new(
+                ErrorKind::NoKernel,
+                error,
+                "the guest must run x86-64 Linux built with CONFIG_KALLSYMS_ALL; if it is booting, try again",
+            ),
+            AttachError::NoLongMode | AttachError::NoKernel => Self::new(
+                ErrorKind::NoKernel,
+                error,
+                "only x86-64 Linux can be read; if the guest is booting, try again; if this is a file, \
+                check that it is a whole raw image or ELF dump",
+            ),
+        }
+    }
+}
+
+impl From<LookError> for Problem {
+    fn from(error: LookError) -> Self {
+        match error {
+            LookError::Replaced => {
+                Self::new(ErrorKind::NoKernel, error, "the guest is rebooting; try again")
+            }
+            LookError::Lost(_) => {
+                Self::new(ErrorKind::Gone, error, "`exoscope vms` lists the running guests")
+            }
+        }
+    }
+}
+
+impl From<Unreadable> for Problem {
+    fn from(error: Unreadable) -> Self {
+        let hint = match &error {
+            Unreadable::Missing(Missing::Btf) => {
+                "boot a kernel built with CONFIG_DEBUG_INFO_BTF, as current distributions ship"
+            }
+            Unreadable::Missing(missing) if !missing.is_all_types() => {
+                "`exoscope info` shows what this kernel supports"
+            }
+            _ => {
+                "check that the image is whole; if it is, suspect that the kernel was tampered with"
+            }
+        };
+        Self::new(ErrorKind::Unreadable, error, hint)
+    }
+}
+
+impl From<Missing> for Problem {
+    fn from(missing: Missing) -> Self {
+        Unreadable::from(missing).into()
+    }
+}
+
+impl From<WatchError> for Problem {
+    fn from(error: WatchError) -> Self {
+        match error {
+            WatchError::Attach(error) => error.into(),
+            WatchError::Unreadable(error) => error.into(),
+            WatchError::CutOff(missing_bytes) => Self::cut_off(missing_bytes),
+        }
+    }
+}

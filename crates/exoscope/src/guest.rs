@@ -1,0 +1,128 @@
+use std::ffi::OsStr;
+use std::time::{Duration, Instant};
+
+use exoscope_detect::Report;
+use exoscope_linux::{GuestText, Kernel, LookError, Module, Process, ProcessName, Search, attach};
+use exoscope_memory::ReadPlan;
+use exoscope_sources::Opened;
+
+use crate::error::Problem;
+use crate::listing::{self, Listing};
+use crate::{Info, Result, info};
+
+/// A mapping outlives its guest, and asking after the guest costs more than a short listing does.
+const PRESENCE_HOLDS: Duration = Duration::from_millis(1);
+
+/// A guest, or an image of one. It follows a reboot by itself.
+pub struct Guest {
+    target: GuestText,
+    opened: Opened,
+    kernel: Kernel,
+    present_at: Instant,
+    names_plan: ReadPlan,
+    plan: ReadPlan,
+}
+
+impl Guest {
+    /// Opens a target and finds its kernel.
+    pub fn open(target: impl AsRef<OsStr>) -> Result<Self> {
+        let (opened, target) = open(target.as_ref())?;
+        let kernel = attach(&opened.source, Search::Thorough)
+            .map_err(|error| Problem::from(error).at(&target))?;
+        Ok(Self {
+            target,
+            opened,
+            kernel,
+            present_at: Instant::now(),
+            names_plan: ReadPlan::default(),
+            plan: ReadPlan::default(),
+        })
+    }
+
+    /// The hypervisor's name for the guest, or the image's path.
+    pub fn name(&self) -> &str {
+        &self.opened.name
+    }
+
+    /// The guest's UUID, if it has one.
+    pub fn uuid(&self) -> Option<&str> {
+        self.opened.uuid.as_deref()
+    }
+
+    /// What was doubtful in finding its kernel.
+    pub fn warnings(&self) -> &[String] {
+        &self.kernel.warnings
+    }
+
+    /// Fails if the guest has RAM that the target lacks, so that any answer may be partial.
+    pub fn ensure_whole(&self) -> Result<()> {
+        match self.kernel.missing_ram {
+            0 => Ok(()),
+            missing => Err(Problem::cut_off(missing).at(&self.target)),
+        }
+    }
+
+    /// Its kernel, its paging, and the checks that apply to it.
+    pub fn info(&mut self) -> Result<Info> {
+        self.ask(|guest| info::read(&guest.opened, &guest.kernel).map(Ok))
+    }
+
+    /// Every process that the kernel has any record of, by pid. A hidden one also gives a warning.
+    pub fn processes(&mut self) -> Result<Listing<Process>> {
+        self.ask(|guest| {
+            listing::processes(&guest.opened.source, &guest.kernel, &mut guest.plan, false)
+        })
+    }
+
+    /// Every thread of those processes.
+    pub fn threads(&mut self) -> Result<Listing<Process>> {
+        self.ask(|guest| {
+            listing::processes(&guest.opened.source, &guest.kernel, &mut guest.plan, true)
+        })
+    }
+
+    /// The id and name of each process on the kernel's task list, oldest first, in microseconds.
+    pub fn process_names(&mut self) -> Result<Listing<ProcessName>> {
+        self.ask(|guest| listing::names(&guest.opened.source, &guest.kernel, &mut guest.names_plan))
+    }
+
+    /// Every module that the kernel has any record of, newest first. A hidden one also gives a
+    /// warning.
+    pub fn modules(&mut self) -> Result<Listing<Module>> {
+        self.ask(|guest| listing::modules(&guest.opened.source, &guest.kernel, &mut guest.plan))
+    }
+
+    /// Runs every check once. It takes some tenths of a second longer if it has to confirm a finding.
+    pub fn check(&mut self) -> Result<Report> {
+        self.ask(|guest| {
+            listing::look(&guest.opened.source, &guest.kernel, &mut ReadPlan::default(), |_| ())?;
+            Ok(Ok(exoscope_detect::inspect(&guest.opened.source, &guest.kernel)?))
+        })
+    }
+
+    fn ask<T>(&mut self, question: impl Fn(&mut Self) -> listing::Answer<T>) -> Result<T> {
+        let answer = self.check_presence().and_then(|()| match question(self) {
+            Err(LookError::Replaced) => {
+                self.kernel = attach(&self.opened.source, Search::Thorough)?;
+                Ok(question(self)??)
+            }
+            answer => Ok(answer??),
+        });
+        answer.map_err(|problem: Problem| problem.at(&self.target))
+    }
+
+    fn check_presence(&mut self) -> std::result::Result<(), Problem> {
+        let now = Instant::now();
+        if now - self.present_at >= PRESENCE_HOLDS {
+            self.opened.source.check_presence().map_err(LookError::Lost)?;
+            self.present_at = now;
+        }
+        Ok(())
+    }
+}
+
+/// Opens a target, and returns with it the name by which errors know it.
+pub(crate) fn open(target: &OsStr) -> Result<(Opened, GuestText)> {
+    let name = GuestText::from(target.as_encoded_bytes());
+    Ok((exoscope_sources::open(target).map_err(|error| Problem::from(error).at(&name))?, name))
+}

@@ -1,0 +1,36 @@
+//! Reads and watches a running Linux guest from its host, with no agent, no profile and no pause.
+//!
+//! A target is a guest's name, UUID or Proxmox VMID; `qmp:SOCKET`; `libvirt:NAME`; `pid:N` for the
+//! QEMU with that process id; or the path of a memory image or a guest's RAM file.
+//!
+//! ```no_run
+//! let mut guest = exoscope::Guest::open("web-1")?;
+//! for process in guest.processes()?.rows {
+//!     println!("{} {}", process.pid, process.name);
+//! }
+//! for finding in guest.check()?.findings {
+//!     println!("{}: {}", finding.check, finding.summary);
+//! }
+//! # Ok::<(), exoscope::Error>(())
+//! ```
+//!
+//! Every answer is read afresh, so there is no cache to flush. [`Watch`] follows a guest over time.
+//!
+//! The first file that is mapped installs a handler for SIGBUS, so that a file which shrinks is an
+//! error. Faults elsewhere go to the handler that was there before.
+
+mod error;
+mod guest;
+mod info;
+mod listing;
+mod vms;
+mod watch;
+
+pub use error::{Error, ErrorKind, Result};
+pub use exoscope_detect::{CheckName, Event, Fact, Finding, Report, Severity};
+pub use exoscope_linux::{GuestText, Module, ModuleState, Process, ProcessName, ProcessState};
+pub use guest::Guest;
+pub use info::Info;
+pub use listing::Listing;
+pub use vms::{Vm, vms};
+pub use watch::{Watch, WatchOptions};

@@ -1,0 +1,146 @@
+//! Listings of a guest that may be changing. A look that is torn is taken again.
+
+use std::thread;
+use std::time::Duration;
+
+use exoscope_linux::{
+    Kernel, Look, LookError, Missing, Module, ModuleState, Process, ProcessName, TaskId, Tasks,
+};
+use exoscope_memory::{ReadPlan, Source};
+
+/// The waits before each further look. A vCPU may lose its processor in the middle of a change.
+const RETRIES: [Duration; 5] = [
+    Duration::ZERO,
+    Duration::ZERO,
+    Duration::from_millis(1),
+    Duration::from_millis(5),
+    Duration::from_millis(20),
+];
+
+/// The rows that could be read, and what is wrong with them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Listing<T> {
+    /// The rows.
+    pub rows: Vec<T>,
+    /// Empty if the rows are complete and the kernel's records agree.
+    pub warnings: Vec<String>,
+}
+
+/// The outer error spoils the look, and the inner one is what the kernel lacks.
+pub(crate) type Answer<T> = Result<Result<T, Missing>, LookError>;
+
+/// One look, which fails if another boot has begun even though this kernel lies intact.
+#[inline]
+pub(crate) fn look<T>(
+    source: &Source,
+    kernel: &Kernel,
+    plan: &mut ReadPlan,
+    job: impl FnOnce(&Look<'_>) -> T,
+) -> Result<T, LookError> {
+    kernel
+        .look(source, plan, |look| (!look.may_be_superseded()).then(|| job(look)))?
+        .ok_or(LookError::Replaced)
+}
+
+/// Looks until there is no warning. Of those that never stop, only the last look's are given.
+#[inline]
+fn settle<T>(
+    source: &Source,
+    kernel: &Kernel,
+    plan: &mut ReadPlan,
+    job: impl Fn(&Look<'_>) -> Result<Listing<T>, Missing>,
+) -> Answer<Listing<T>> {
+    let mut listing = look(source, kernel, plan, &job)?;
+    for wait in RETRIES {
+        if listing.as_ref().map_or(true, |listing| listing.warnings.is_empty()) {
+            break;
+        }
+        thread::sleep(wait);
+        listing = look(source, kernel, plan, &job)?;
+    }
+    Ok(listing)
+}
+
+pub(crate) fn names(
+    source: &Source,
+    kernel: &Kernel,
+    plan: &mut ReadPlan,
+) -> Answer<Listing<ProcessName>> {
+    settle(source, kernel, plan, |look| {
+        let walk = look.tasks()?.names();
+        let warnings = Vec::from_iter(walk.damage.map(|damage| damage.in_table("the task list")));
+        Ok(Listing { rows: walk.items, warnings })
+    })
+}
+
+pub(crate) fn processes(
+    source: &Source,
+    kernel: &Kernel,
+    plan: &mut ReadPlan,
+    with_threads: bool,
+) -> Answer<Listing<Process>> {
+    let found = settle(source, kernel, plan, |look| find_tasks(&look.tasks()?, with_threads))?;
+    look(source, kernel, &mut ReadPlan::default(), |look| {
+        let (Listing { rows: found, warnings }, tasks) = (found?, look.tasks()?);
+        let mut rows = Vec::with_capacity(found.len());
+        for task in found {
+            rows.extend(tasks.describe(task)?.map(|described| described.process));
+        }
+        rows.sort_by_key(|process| (process.pid, process.tid));
+        Ok(Listing { rows, warnings })
+    })
+}
+
+fn find_tasks(tasks: &Tasks<'_, '_>, with_threads: bool) -> Result<Listing<TaskId>, Missing> {
+    let census = tasks.census()?;
+    let mut warnings: Vec<String> =
+        census.damage.iter().map(|&(table, damage)| damage.in_table(table)).collect();
+    let mut rows = Vec::with_capacity(census.processes.len());
+    for process in &census.processes {
+        let pid = process.task.pid;
+        if let Some(table) = census.missing_from(tasks, process).first() {
+            warnings
+                .push(format!("process {pid} is missing from {table}; `exoscope check` says more"));
+        }
+        rows.push(process.task);
+        if with_threads {
+            let threads = tasks.threads(process.task, rows.len())?;
+            rows.extend(
+                threads.items.into_iter().filter(|thread| thread.address != process.task.address),
+            );
+            warnings.extend(
+                threads
+                    .damage
+                    .map(|damage| damage.in_table(format!("the thread list of process {pid}"))),
+            );
+        }
+    }
+    Ok(Listing { rows, warnings })
+}
+
+pub(crate) fn modules(
+    source: &Source,
+    kernel: &Kernel,
+    plan: &mut ReadPlan,
+) -> Answer<Listing<Module>> {
+    settle(source, kernel, plan, |look| {
+        let census = look.modules()?.census();
+        let mut warnings: Vec<String> =
+            census.damage.iter().map(|&(table, damage)| damage.in_table(table)).collect();
+        let mut rows = Vec::new();
+        for sighting in &census.modules {
+            let module = &sighting.module;
+            match census.missing_from(sighting).first() {
+                Some(table) => warnings.push(format!(
+                    "module {} is missing from {table}; `exoscope check` says more",
+                    module.name
+                )),
+                None if module.state == ModuleState::Unformed => continue,
+                None => {}
+            }
+            rows.push(module.clone());
+        }
+        Ok(Listing { rows, warnings })
+    })
+}
