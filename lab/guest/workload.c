@@ -47,8 +47,11 @@ static void idle(int count, const char *name)
 
 	set_name(name);
 	for (int i = 0; i < count; i++)
-		if (!(pid = must_fork()))
+		if (!(pid = must_fork())) {
+			/* The shell may be waiting for the end of the output. */
+			close(1);
 			rest(NULL);
+		}
 	dprintf(1, "%d\n", pid);
 }
 

@@ -80,9 +80,7 @@ impl Guest {
 
     /// Runs one line of shell in the guest, and returns its output if it succeeds.
     pub fn run(&self, line: &str) -> Result<String> {
-        self.send(line)?;
-        let mut lines = (self.output.until(|line| line.starts_with("@@done ")))
-            .with_context(|| format!("{line}: {}", diagnosis(self.folder())))?;
+        let mut lines = self.exchange(line, "@@done ")?;
         let status = lines.pop().unwrap_or_default();
         let output = lines.join("\n").trim_end().to_owned();
         ensure!(status == "@@done 0", "`{line}` failed in the guest: {output}");
@@ -96,8 +94,7 @@ impl Guest {
 
     /// Has the kernel restart the machine, and waits for the next shell.
     pub fn reboot(&self) -> Result<()> {
-        self.send("reboot -f")?;
-        self.wait_for_shell()
+        self.exchange("reboot -f", "@@ready").map(drop)
     }
 
     /// Resets the machine with no warning to the kernel, and waits for the next shell.
@@ -148,8 +145,16 @@ impl Guest {
         Ok(path)
     }
 
-    fn send(&self, line: &str) -> Result<()> {
-        Ok((&self.input).write_all(format!("{line}\n").as_bytes())?)
+    /// Sends a command, and returns the lines up to the one that has `end` in it.
+    fn exchange(&self, command: &str, end: &str) -> Result<Vec<String>> {
+        loop {
+            (&self.input).write_all(format!("@@run {command}\n").as_bytes())?;
+            let lines = (self.output.until(|line| line.contains(end) || line == "@@again"))
+                .with_context(|| format!("{command}: {}", diagnosis(self.folder())))?;
+            if lines.last().is_some_and(|line| line != "@@again") {
+                return Ok(lines);
+            }
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 /// Only a failure waits this long: an emulated guest on a busy host can be very slow.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 
 /// The lines of a stream, which a thread drains so that the writer never blocks.
 pub struct Lines {

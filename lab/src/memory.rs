@@ -50,8 +50,8 @@ impl KernelMemory<'_> {
         if names.iter().all(|&name| symbols.contains_key(name)) {
             return Ok(());
         }
-        let patterns: String = names.iter().map(|name| format!(" -e {name}")).collect();
-        for line in self.guest.run(&format!("grep -wF{patterns} /proc/kallsyms"))?.lines() {
+        let patterns: String = names.iter().map(|name| format!(" -e ' {name}'")).collect();
+        for line in self.guest.run(&format!("grep -F{patterns} /proc/kallsyms"))?.lines() {
             if let [address, _, name, ..] = line.split_whitespace().collect::<Vec<_>>()[..] {
                 symbols.insert(name.to_owned(), u64::from_str_radix(address, 16)?);
             }

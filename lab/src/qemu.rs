@@ -160,8 +160,11 @@ impl Machine {
         };
         let total = self.mib + self.dimms.iter().sum::<u64>();
         qemu.args(["-m", &format!("{}M,slots={},maxmem={total}M", self.mib, self.dimms.len())]);
-        for (index, &mib) in self.nodes.iter().enumerate() {
+        // Made in reverse, so that their order in QEMU's memory gives nothing away.
+        for (index, &mib) in self.nodes.iter().enumerate().rev() {
             backend(qemu, &format!("node{index}"), mib);
+        }
+        for index in 0..self.nodes.len() {
             qemu.args(["-numa", &format!("node,memdev=node{index}")]);
         }
         if self.nodes.is_empty() && self.ram != Ram::Private {

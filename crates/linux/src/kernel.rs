@@ -3,7 +3,9 @@
 use std::cell::OnceCell;
 
 use exoscope_memory::x86_64::PageTables;
-use exoscope_memory::{AddressSpace, PhysAddr, PhysicalMemory, ReadPlan, Source, View, VirtAddr};
+use exoscope_memory::{
+    AddressSpace, PhysAddr, PhysicalMemory, ReadPlan, Source, View, VirtAddr, buffer,
+};
 use exoscope_types::{BtfError, MAX_BTF_BYTES, Structure, Types};
 
 use crate::{FoundBy, Look, LookError, Missing, Symbols, clock, list, modules, system, tasks};
@@ -69,10 +71,7 @@ impl Kernel {
         top_table: VirtAddr,
         symbols: Symbols,
     ) -> Self {
-        let mut plan = ReadPlan::default();
-        let space = AddressSpace::new(View::new(memory, &mut plan), page_tables);
         let mut kernel = Self {
-            types: read_types(&space, &symbols),
             symbols,
             page_tables,
             top_table,
@@ -82,10 +81,20 @@ impl Kernel {
             ram_layout: 0,
             anchor: None,
             layouts: Layouts::default(),
+            types: Err(Missing::Btf),
             nonce: None,
         };
-        kernel.nonce = kernel.canary().and_then(|at| Some((at, space.word(at).ok()?)));
+        kernel.load_types(memory);
         kernel
+    }
+
+    /// Reads its types, and forgets all that came from any that were read before.
+    pub(crate) fn load_types(&mut self, memory: &dyn PhysicalMemory) {
+        let mut plan = ReadPlan::default();
+        let space = AddressSpace::new(View::new(memory, &mut plan), self.page_tables);
+        self.types = read_types(&space, &self.symbols);
+        self.layouts = Layouts::default();
+        self.nonce = self.canary().and_then(|at| Some((at, space.word(at).ok()?)));
     }
 
     fn canary(&self) -> Option<VirtAddr> {
@@ -150,7 +159,7 @@ fn read_types(space: &AddressSpace<'_>, symbols: &Symbols) -> Result<Types, Miss
     if end - start > MAX_BTF_BYTES as u64 {
         return Err(BtfError::TooLarge(end - start).into());
     }
-    let mut bytes = vec![0; (end - start) as usize];
+    let mut bytes = buffer((end - start) as usize);
     space.read(start, &mut bytes).map_err(Missing::ReadableBtf)?;
     Ok(Types::from_btf(bytes)?)
 }

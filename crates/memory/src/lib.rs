@@ -5,6 +5,7 @@
 
 mod address;
 mod address_space;
+mod buffer;
 mod chunk;
 mod error;
 mod plan;
@@ -14,6 +15,7 @@ pub mod x86_64;
 
 pub use address::{PAGE_SIZE, PhysAddr, VirtAddr};
 pub use address_space::AddressSpace;
+pub use buffer::buffer;
 pub use chunk::{CHUNK_SIZE, Chunk, PageSet, Word};
 pub use error::{ReadError, SourceLost};
 pub use plan::ReadPlan;

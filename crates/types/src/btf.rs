@@ -75,8 +75,8 @@ pub(crate) struct Btf {
     strings: std::ops::Range<usize>,
     /// Where each record starts, from type 1 on.
     starts: Vec<u32>,
-    /// The ids of the structures and enumerations that have a name.
-    named: Vec<u32>,
+    /// The start of the name, and the id, of each integer, structure and enumeration that has one.
+    named: Vec<(u64, u32)>,
 }
 
 #[derive(Clone, Copy)]
@@ -141,7 +141,10 @@ impl Btf {
             };
             starts.push(at as u32);
             if record.name != 0 && matches!(kind, kind::INT | kind::STRUCT | kind::ENUM) {
-                named.push(id as u32);
+                named.push((
+                    prefix(bytes[strings.clone()].get(record.name as usize..).unwrap_or_default()),
+                    id as u32,
+                ));
             }
             at += RECORD + usize::from(once) + usize::from(each) * record.count;
             if at > types.end {
@@ -157,7 +160,12 @@ impl Btf {
 
     /// The first integer, structure or enumeration of this kind and name.
     pub fn find(&self, kind: u8, name: &str) -> Option<Record<'_>> {
-        let mut named = self.named.iter().filter_map(|&id| self.record(id));
+        let wanted = prefix(name.as_bytes());
+        let mut named = self
+            .named
+            .iter()
+            .filter(|entry| entry.0 == wanted)
+            .filter_map(|&(_, id)| self.record(id));
         named.find(|record| record.kind == kind && self.is_named(record.name, name))
     }
 
@@ -171,6 +179,14 @@ impl Btf {
     pub fn len(&self) -> usize {
         self.starts.len()
     }
+}
+
+/// The first eight bytes of a name, or all of it.
+fn prefix(name: &[u8]) -> u64 {
+    name.iter()
+        .take(8)
+        .take_while(|&&byte| byte != 0)
+        .fold(0, |word, &byte| word << 8 | u64::from(byte))
 }
 
 /// The first `N` words of `bytes`, which has that many.

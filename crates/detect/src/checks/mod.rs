@@ -7,7 +7,7 @@ mod syscall_table;
 
 use std::fmt::Display;
 
-use exoscope_linux::{Damage, Kernel, Look, LookError, Missing, Unreadable};
+use exoscope_linux::{Damage, Kernel, Look, LookError, Missing, Symbol, Unreadable};
 use exoscope_memory::{ReadPlan, Source, VirtAddr};
 
 use crate::{CheckName, Finding};
@@ -92,13 +92,11 @@ fn series(items: impl IntoIterator<Item = impl Display>) -> String {
 
 /// Whose code an address is.
 fn place(look: &Look<'_>, at: VirtAddr) -> String {
-    match look.kernel.symbols.containing(at) {
-        Some(symbol) if symbol.address == at => {
-            let aliases: Vec<_> = look.kernel.symbols.at(at).collect();
-            // Of a system call's aliases, this is the one that the table should hold.
-            let native = aliases.iter().find(|alias| alias.name.as_bytes().starts_with(b"__x64_"));
-            native.unwrap_or(&symbol).name.to_string()
-        }
+    let symbols = &look.kernel.symbols;
+    // kallsyms puts the most telling alias first, except for a system call's entry point.
+    let rank = |alias: &Symbol| !alias.name.as_bytes().starts_with(b"__x64_");
+    match symbols.containing(at).and_then(|symbol| symbols.at(symbol.address).min_by_key(rank)) {
+        Some(symbol) if symbol.address == at => symbol.name.to_string(),
         Some(symbol) => format!("{}+{:#x}", symbol.name, at - symbol.address),
         None => match look.modules().ok().and_then(|modules| modules.owner_of_code(at)) {
             Some(module) => format!("module {}+{:#x}", module.name, at - VirtAddr(module.base)),

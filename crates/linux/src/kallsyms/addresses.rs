@@ -1,6 +1,6 @@
 //! `kallsyms_offsets` and `kallsyms_relative_base`.
 
-use exoscope_memory::VirtAddr;
+use exoscope_memory::{VirtAddr, buffer};
 
 use super::{Reader, align_up, read_array};
 
@@ -49,7 +49,7 @@ impl Addresses {
             Some((after_tokens, Encoding::FromSlot { table: after_tokens })),
         ];
         places.into_iter().flatten().find_map(|(table, encoding)| {
-            let mut offsets = vec![0; len as usize];
+            let mut offsets = buffer(len as usize);
             read(table, &mut offsets);
             let found = Self { offsets, encoding };
             let surrounds_table = found.get(0) < count_address

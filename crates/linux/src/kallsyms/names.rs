@@ -1,6 +1,6 @@
 //! `kallsyms_num_syms`, `kallsyms_names` and `kallsyms_markers`, which precede the token table.
 
-use exoscope_memory::VirtAddr;
+use exoscope_memory::{VirtAddr, buffer};
 
 use super::tokens::Tokens;
 use super::{Reader, align_up, read_array};
@@ -150,7 +150,7 @@ impl Guess {
 
     /// The names' bytes, markers and fingerprints, if they agree with the markers and end in place.
     fn decode(&self, read: Reader<'_>, tokens: &Tokens) -> Option<(Vec<u8>, Vec<usize>, Vec<u16>)> {
-        let mut bytes = vec![0; (self.markers - self.names) as usize];
+        let mut bytes = buffer((self.markers - self.names) as usize);
         read(self.names, &mut bytes);
         let marker_size = self.arrangement.marker_size as usize;
         let mut stored = vec![0; self.count.div_ceil(NAMES_PER_MARKER) * marker_size];

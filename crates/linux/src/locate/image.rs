@@ -129,9 +129,9 @@ pub(super) fn maps(memory: &dyn PhysicalMemory, tables: PageTables, kernel: &Ker
     translate(memory, tables, kernel.top_table) == Ok(kernel.page_tables.root)
 }
 
-/// Whether these tables map anything where a kernel would be.
-pub(super) fn maps_any(memory: &dyn PhysicalMemory, tables: PageTables) -> bool {
-    !tables.mappings(&View::new(memory, &mut ReadPlan::default()), IMAGE).is_empty()
+/// What these tables map where a kernel would be.
+pub(super) fn mappings(memory: &dyn PhysicalMemory, tables: PageTables) -> Vec<Mapping> {
+    tables.mappings(&View::new(memory, &mut ReadPlan::default()), IMAGE)
 }
 
 pub(super) fn translate(

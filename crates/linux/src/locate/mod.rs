@@ -62,11 +62,13 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
     ram_layout::choose(source, &mut kernel);
 
     let memory = kernel.memory(source);
-    let pages = trampoline::pages(memory);
-    kernel.anchor = pages.iter().copied().find(|&(page, _)| {
-        trampoline::tables(page).any(|tables| image::maps(memory, tables, &kernel))
-    });
-    kernel.anchor = kernel.anchor.map(|(page, entry)| (page + trampoline::LAST_ENTRY, entry));
+    match read_trampoline(memory, &kernel) {
+        Trampoline::Agrees(anchor) => kernel.anchor = Some(anchor),
+        Trampoline::Disagrees => kernel.warnings.push(
+            "the page table in the first MiB names another kernel than the vCPUs run, so an image of this guest would mislead".into(),
+        ),
+        Trampoline::Absent => {}
+    }
     if kernel.look(source, &mut ReadPlan::default(), |look| look.phase()) == Ok(Ok(Phase::Stopping))
     {
         kernel.warnings.push("this kernel is shutting down, or has stopped".into());
@@ -79,16 +81,34 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
 /// Ask only of a kernel whose clock has stopped: one that ticks is alive, whatever this says.
 pub fn is_superseded(source: &Source, kernel: &Kernel, vcpus: Option<Vec<Vcpu>>) -> bool {
     let memory = kernel.memory(source);
-    let maps_kernel = |tables: &PageTables| image::maps(memory, *tables, kernel);
-    if let Some(vcpus) = vcpus {
-        return !register_tables(&vcpus).iter().any(maps_kernel);
+    match vcpus {
+        Some(vcpus) => {
+            !register_tables(&vcpus).iter().any(|&tables| image::maps(memory, tables, kernel))
+        }
+        None => matches!(read_trampoline(memory, kernel), Trampoline::Disagrees),
     }
-    let candidates: Vec<PageTables> = trampoline::pages(memory)
-        .into_iter()
-        .flat_map(|(page, _)| trampoline::tables(page))
-        .collect();
-    !candidates.iter().any(maps_kernel)
-        && candidates.iter().any(|&tables| image::maps_any(memory, tables))
+}
+
+/// What the first MiB says of a kernel.
+enum Trampoline {
+    /// This entry, at this address, maps it.
+    Agrees((PhysAddr, u64)),
+    /// It maps another.
+    Disagrees,
+    Absent,
+}
+
+fn read_trampoline(memory: &dyn PhysicalMemory, kernel: &Kernel) -> Trampoline {
+    let mut verdict = Trampoline::Absent;
+    for (page, entry) in trampoline::pages(memory) {
+        if trampoline::tables(page).any(|tables| image::maps(memory, tables, kernel)) {
+            return Trampoline::Agrees((page + trampoline::LAST_ENTRY, entry));
+        }
+        if trampoline::tables(page).any(|tables| !image::mappings(memory, tables).is_empty()) {
+            verdict = Trampoline::Disagrees;
+        }
+    }
+    verdict
 }
 
 fn find(source: &Source, search: Search) -> Result<Kernel, AttachError> {

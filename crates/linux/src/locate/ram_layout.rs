@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use exoscope_memory::{PhysicalMemory, ReadPlan, Source, VirtAddr};
 
-use crate::{Kernel, Look};
+use super::image;
+use crate::{Kernel, Look, Missing};
 
 const E820_RAM: u64 = 1;
 /// Sources differ in what they keep of the first MiB.
@@ -16,6 +17,17 @@ const WALK_TRIES: usize = 3;
 
 /// Takes the layout that best covers the firmware's map and in which the kernel's pointers hold.
 pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
+    // Some of the tables that map the kernel may lie where its first layout is wrong.
+    let mut typed_in = kernel.memory(source);
+    for memory in source.layouts.iter().map(Box::as_ref) {
+        if kernel.types().is_err_and(|missing| missing != Missing::Btf)
+            && maps_anew(kernel, typed_in, memory)
+        {
+            kernel.load_types(memory);
+            typed_in = memory;
+        }
+    }
+
     let mut fitting = Vec::new();
     for (index, memory) in source.layouts.iter().map(Box::as_ref).enumerate() {
         if let Ok(ram) = kernel.look_in(memory, &mut ReadPlan::default(), firmware_ram) {
@@ -42,6 +54,17 @@ pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
     if let Some((index, misfit)) = best {
         (kernel.ram_layout, kernel.missing_ram) = (index, misfit.map_or(0, |(missing, _)| missing));
     }
+    if maps_anew(kernel, typed_in, kernel.memory(source)) {
+        kernel.load_types(kernel.memory(source));
+    }
+}
+
+/// Whether the kernel is in `other` too, with an image that is mapped otherwise than in `first`.
+fn maps_anew(kernel: &Kernel, first: &dyn PhysicalMemory, other: &dyn PhysicalMemory) -> bool {
+    let tables = kernel.page_tables;
+    !std::ptr::addr_eq(first, other)
+        && image::maps(other, tables, kernel)
+        && image::mappings(first, tables) != image::mappings(other, tables)
 }
 
 /// How much of the guest's RAM a layout lacks, and how far it reaches beyond that RAM.

@@ -52,7 +52,8 @@ impl Layout for TaskLayout {
             init_task: kernel.symbols.require("init_task")?,
             list: *kernel.layouts.list.get(kernel)?,
             link: task.offset("tasks")?,
-            pid: task.integer("pid")?,
+            // What `/proc` calls a pid. A task's own `pid` changes hands when a thread execs.
+            pid: task.integer("tgid")?,
             name: task.offset("comm")?,
             // Renamed in Linux 5.5.
             start_time: task
@@ -72,7 +73,7 @@ impl Layout for TaskLayout {
 pub struct TaskId {
     /// Where its `task_struct` is.
     pub address: VirtAddr,
-    /// Its id in the first pid namespace.
+    /// Its process's id in the first pid namespace.
     pub pid: u32,
     /// When it started, in nanoseconds since boot.
     pub start_time: u64,

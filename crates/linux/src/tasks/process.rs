@@ -113,7 +113,7 @@ impl ProcessState {
 }
 
 pub(super) struct ProcessLayout {
-    process_id: Integer,
+    thread_id: Integer,
     parent: Integer,
     flags: Integer,
     mm: Integer,
@@ -132,7 +132,7 @@ impl Layout for ProcessLayout {
         let task = kernel.structure("task_struct")?;
         let (credentials, signal) = (task.require("real_cred")?, task.require("signal")?);
         Ok(Self {
-            process_id: task.integer("tgid")?,
+            thread_id: task.integer("pid")?,
             parent: task.integer("real_parent")?,
             flags: task.integer("flags")?,
             mm: task.integer("mm")?,
@@ -202,9 +202,9 @@ impl Tasks<'_, '_> {
         let name = self.name(task)?.name();
         let started_after = Duration::from_nanos(id.start_time);
         Ok(Process {
-            pid: look.integer(task, layout.process_id)? as u32,
-            tid: id.pid,
-            ppid: behind(layout.parent, layout.process_id),
+            pid: id.pid,
+            tid: look.integer(task, layout.thread_id)? as u32,
+            ppid: behind(layout.parent, self.layout.pid),
             uid: behind(layout.credentials, layout.uid),
             euid: behind(layout.credentials, layout.euid),
             gid: behind(layout.credentials, layout.gid),

@@ -1,0 +1,34 @@
+CARGO ?= cargo
+TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+
+.PHONY: build demo test test-slow bench lint setup kernels
+
+build:
+	$(CARGO) build --release --locked
+
+demo: setup
+	$(CARGO) build --release --locked --bin exoscope --example demo
+	$(TARGET_DIR)/release/examples/demo $(TARGET_DIR)/release/exoscope
+
+test: kernels
+	$(CARGO) test --workspace --locked
+
+test-slow: kernels
+	$(CARGO) test --workspace --locked -- --ignored
+
+bench:
+	@lab/setup.sh strace
+	$(CARGO) bench --locked --bench reach -- $(ONLY)
+
+lint:
+	@lab/setup.sh shellcheck
+	$(CARGO) fmt --check
+	$(CARGO) clippy --workspace --all-targets --locked -- --deny warnings
+	shellcheck .ci/run lab/*.sh lab/guest/init
+	gcc -fsyntax-only -Wall -Wextra -Werror lab/guest/*.c
+
+setup:
+	@lab/setup.sh
+
+kernels: setup
+	@$(CARGO) run --quiet --locked --example fetch

@@ -1,0 +1,14 @@
+//! The command and the library against real guests, with each guest's own answers as the oracle.
+
+mod bad_input;
+mod checks;
+mod decoys;
+mod host;
+mod hostile;
+mod listings;
+mod oracle;
+mod reboots;
+mod sources;
+mod storm;
+mod support;
+mod watch;

@@ -1,0 +1,158 @@
+//! Runs the command as a user would.
+
+use std::ffi::OsStr;
+use std::process::{Child, Command, Stdio};
+
+use exoscope_lab::{Guest, Lines};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+pub type Result<T = (), E = anyhow::Error> = std::result::Result<T, E>;
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_exoscope");
+
+/// A module with one test for each lab kernel, which calls the function of the module's name.
+macro_rules! on_each_kernel {
+    ($(#[$attribute:meta])* $test:ident) => {
+        mod $test {
+            $crate::support::on_each_kernel!(@ $test [$(#[$attribute])*] linux_5_10 V5_10);
+            $crate::support::on_each_kernel!(@ $test [$(#[$attribute])*] linux_6_1 V6_1);
+            $crate::support::on_each_kernel!(@ $test [$(#[$attribute])*] linux_6_12 V6_12);
+            $crate::support::on_each_kernel!(@ $test [$(#[$attribute])*] linux_6_12_rt V6_12_RT);
+            $crate::support::on_each_kernel!(@ $test [$(#[$attribute])*] linux_7 V7);
+        }
+    };
+    (@ $test:ident [$(#[$attribute:meta])*] $name:ident $kernel:ident) => {
+        #[test]
+        $(#[$attribute])*
+        fn $name() -> $crate::support::Result {
+            super::$test(exoscope_lab::Kernel::$kernel)
+        }
+    };
+}
+pub(crate) use on_each_kernel;
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).expect("the output is UTF-8");
+        Self {
+            status: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+
+    pub fn rows(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
+    }
+
+    /// The rows of a run that had nothing to warn of.
+    #[track_caller]
+    pub fn clean_rows(&self) -> Vec<Value> {
+        assert_eq!((self.status, self.stderr.as_str()), (Some(0), ""), "{}", self.stdout);
+        self.rows()
+    }
+
+    #[track_caller]
+    pub fn assert_error(&self, cause: &str) {
+        assert_eq!(self.status, Some(2), "{self:?}");
+        let error =
+            self.stderr.lines().find(|line| line.starts_with("error: ")).unwrap_or_default();
+        assert!(error.contains(cause), "no {cause:?} in {self:?}");
+        assert!(self.stderr.contains("\nhint: "), "{self:?}");
+    }
+}
+
+/// Runs `exoscope WORDS TARGET`.
+pub fn run(words: &str, target: impl AsRef<OsStr>) -> Outcome {
+    Outcome::of(Command::new(PROGRAM).args(words.split(' ')).arg(target))
+}
+
+pub fn qmp(guest: &Guest) -> String {
+    format!("qmp:{}", guest.qmp_socket().display())
+}
+
+/// `exoscope watch --json`, running.
+pub struct Watching {
+    child: Child,
+    stdout: Lines,
+    pub stderr: Lines,
+    /// Every record that has been waited for or passed over.
+    pub seen: Vec<Value>,
+}
+
+impl Watching {
+    pub fn start(options: &[&str], target: impl AsRef<OsStr>) -> Result<Self> {
+        let mut command = Command::new(PROGRAM);
+        command.args(["watch", "--json"]).args(options).arg(target);
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let (stdout, stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
+        Ok(Self { child, stdout: Lines::new(stdout), stderr: Lines::new(stderr), seen: Vec::new() })
+    }
+
+    pub fn attached(target: impl AsRef<OsStr>) -> Result<Self> {
+        let mut watching = Self::start(&[], target)?;
+        watching.next("attached")?;
+        Ok(watching)
+    }
+
+    /// Waits for the next record of this kind.
+    pub fn next(&mut self, kind: &str) -> Result<Value> {
+        self.next_where(kind, |_| true)
+    }
+
+    pub fn next_where(&mut self, kind: &str, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
+        self.stdout.until(|line| {
+            let record: Value = serde_json::from_str(line).expect(line);
+            let is_wanted = record["kind"] == kind && wanted(&record);
+            self.seen.push(record);
+            is_wanted
+        })?;
+        Ok(self.seen.last().unwrap().clone())
+    }
+
+    /// Starts a process and waits for its report, which shows that sweeps go on and have caught up.
+    pub fn sync(&mut self, guest: &Guest) -> Result {
+        let pid = guest.start_idle("marker")?;
+        self.next_where("process-start", |record| record["pid"] == pid).map(drop)
+    }
+
+    pub fn of_kind(&self, kind: &str) -> Vec<&Value> {
+        self.seen.iter().filter(|record| record["kind"] == kind).collect()
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result {
+        Ok(kill_process(Pid::from_child(&self.child), signal)?)
+    }
+
+    /// Waits for the command to end, and returns its status and its warnings.
+    pub fn end(&mut self) -> Result<(Option<i32>, Vec<String>)> {
+        self.seen.extend(
+            self.stdout.rest()?.iter().map(|line| serde_json::from_str::<Value>(line).expect(line)),
+        );
+        Ok((self.child.wait()?.code(), self.stderr.rest()?))
+    }
+
+    /// Presses Ctrl-C, and expects a quiet end.
+    pub fn stop(&mut self) -> Result {
+        self.signal(Signal::INT)?;
+        assert_eq!(self.end()?, (Some(0), Vec::new()));
+        assert_eq!(self.seen.last().unwrap()["kind"], "detached");
+        Ok(())
+    }
+}
+
+impl Drop for Watching {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
