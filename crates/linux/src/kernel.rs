@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use exoscope_memory::x86_64::PageTables;
 use exoscope_memory::{
-    AddressSpace, PhysAddr, PhysicalMemory, ReadPlan, Source, View, VirtAddr, buffer,
+    AddressSpace, Buffer, PhysAddr, PhysicalMemory, ReadPlan, Source, View, VirtAddr,
 };
 use exoscope_types::{BtfError, MAX_BTF_BYTES, Structure, Types};
 
@@ -159,7 +159,7 @@ fn read_types(space: &AddressSpace<'_>, symbols: &Symbols) -> Result<Types, Miss
     if end - start > MAX_BTF_BYTES as u64 {
         return Err(BtfError::TooLarge(end - start).into());
     }
-    let mut bytes = buffer((end - start) as usize);
+    let mut bytes = Buffer::new((end - start) as usize);
     space.read(start, &mut bytes).map_err(Missing::ReadableBtf)?;
     Ok(Types::from_btf(bytes)?)
 }

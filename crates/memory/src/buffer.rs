@@ -1,19 +1,46 @@
 //! Room for large copies.
 
-use rustix::mm::{Advice, madvise};
+use std::alloc::{Layout, handle_alloc_error};
+use std::ops::{Deref, DerefMut};
 
-use crate::PAGE_SIZE;
+use memmap2::{Advice, MmapMut};
 
-/// Zeros that are about to be overwritten. Faulting them in page by page would cost more than the
-/// copy does, so they are backed in one call where the host can (from Linux 5.14).
-#[allow(unsafe_code)]
-pub fn buffer(len: usize) -> Vec<u8> {
-    let mut bytes = vec![0_u8; len];
-    let skipped = bytes.as_ptr().align_offset(PAGE_SIZE as usize);
-    if let Some(pages) = bytes.get_mut(skipped..) {
-        // SAFETY: this advice changes no byte, and the range is ours.
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeros that are about to be overwritten.
+///
+/// Faulting megabytes in page by page costs more than filling them does, so they are backed at
+/// once, with huge pages where the host has them.
+pub struct Buffer {
+    pages: MmapMut,
+    len: usize,
+}
+
+impl Buffer {
+    /// A buffer of `len` zeros.
+    pub fn new(len: usize) -> Self {
+        // Linux aligns a mapping to huge pages only if its size is a multiple of them.
+        let pages = MmapMut::map_anon(len.next_multiple_of(HUGE_PAGE))
+            .unwrap_or_else(|_| handle_alloc_error(Layout::new::<[u8; HUGE_PAGE]>()));
+        // Both are only advice. The last huge page is not worth having if most would be waste.
         let _ =
-            unsafe { madvise(pages.as_mut_ptr().cast(), pages.len(), Advice::LinuxPopulateWrite) };
+            pages.advise_range(Advice::HugePage, 0, (len + HUGE_PAGE / 2) / HUGE_PAGE * HUGE_PAGE);
+        let _ = pages.advise_range(Advice::PopulateWrite, 0, len);
+        Self { pages, len }
     }
-    bytes
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.pages[..self.len]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.pages[..self.len]
+    }
 }

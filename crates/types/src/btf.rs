@@ -1,6 +1,8 @@
 //! The BTF encoding. Parsing only finds where each record starts, and the rest is decoded on
 //! demand: a kernel has some 150,000 types, of which a few dozen are wanted.
 
+use std::ops::{Deref, Range};
+
 /// Kernels have 4 to 8 MiB.
 pub const MAX_BTF_BYTES: usize = 64 << 20;
 
@@ -71,8 +73,8 @@ pub enum BtfError {
 }
 
 pub(crate) struct Btf {
-    bytes: Vec<u8>,
-    strings: std::ops::Range<usize>,
+    bytes: Box<dyn Deref<Target = [u8]> + Send>,
+    strings: Range<usize>,
     /// Where each record starts, from type 1 on.
     starts: Vec<u32>,
     /// The start of the name, and the id, of each integer, structure and enumeration that has one.
@@ -106,7 +108,8 @@ impl<'a> Record<'a> {
 }
 
 impl Btf {
-    pub fn parse(bytes: Vec<u8>) -> Result<Self, BtfError> {
+    pub fn parse(owned: impl Deref<Target = [u8]> + Send + 'static) -> Result<Self, BtfError> {
+        let bytes = &*owned;
         if bytes.len() > MAX_BTF_BYTES {
             return Err(BtfError::TooLarge(bytes.len() as u64));
         }
@@ -151,7 +154,7 @@ impl Btf {
                 return Err(BtfError::CutOff(id));
             }
         }
-        Ok(Self { bytes, strings, starts, named })
+        Ok(Self { bytes: Box::new(owned), strings, starts, named })
     }
 
     pub fn record(&self, id: u32) -> Option<Record<'_>> {

@@ -1,5 +1,7 @@
 //! Questions about layouts, answered by name.
 
+use std::ops::Deref;
+
 use crate::btf::{Btf, BtfError, Record, kind};
 
 /// Real chains of typedefs, arrays or anonymous members are a few links long; forged ones loop.
@@ -68,7 +70,7 @@ pub struct Array<'a> {
 
 impl Types {
     /// Indexes a kernel's `.BTF` section.
-    pub fn from_btf(bytes: Vec<u8>) -> Result<Self, BtfError> {
+    pub fn from_btf(bytes: impl Deref<Target = [u8]> + Send + 'static) -> Result<Self, BtfError> {
         let btf = Btf::parse(bytes)?;
         // BTF gives pointers no size, but Linux makes them as wide as `long`. Clang names it anew.
         let long = ["long unsigned int", "unsigned long"]

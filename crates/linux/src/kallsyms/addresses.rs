@@ -1,6 +1,6 @@
 //! `kallsyms_offsets` and `kallsyms_relative_base`.
 
-use exoscope_memory::{VirtAddr, buffer};
+use exoscope_memory::{Buffer, VirtAddr};
 
 use super::{Reader, align_up, read_array};
 
@@ -8,7 +8,7 @@ use super::{Reader, align_up, read_array};
 const MAX_IMAGE: u64 = 1 << 30;
 
 pub(super) struct Addresses {
-    offsets: Vec<u8>,
+    offsets: Buffer,
     encoding: Encoding,
 }
 
@@ -49,7 +49,7 @@ impl Addresses {
             Some((after_tokens, Encoding::FromSlot { table: after_tokens })),
         ];
         places.into_iter().flatten().find_map(|(table, encoding)| {
-            let mut offsets = buffer(len as usize);
+            let mut offsets = Buffer::new(len as usize);
             read(table, &mut offsets);
             let found = Self { offsets, encoding };
             let surrounds_table = found.get(0) < count_address

@@ -1,6 +1,6 @@
 //! `kallsyms_num_syms`, `kallsyms_names` and `kallsyms_markers`, which precede the token table.
 
-use exoscope_memory::{VirtAddr, buffer};
+use exoscope_memory::{Buffer, VirtAddr};
 
 use super::tokens::Tokens;
 use super::{Reader, align_up, read_array};
@@ -12,6 +12,7 @@ const MAX_SYMBOLS: usize = 2 << 20;
 const MAX_DISTANCE: u64 = 32 << 20;
 /// `KSYM_NAME_LEN`, and the type.
 const MAX_NAME: usize = 513;
+const MAX_BLOCK: usize = NAMES_PER_MARKER * (MAX_NAME + 2);
 /// Bounds what forged markers can make us read and decode.
 const MAX_PROBES: usize = 20_000;
 const MAX_DECODINGS: usize = 4;
@@ -22,7 +23,7 @@ pub(super) struct Names {
     /// Where `kallsyms_num_syms` is.
     pub count_address: VirtAddr,
     tokens: Tokens,
-    bytes: Vec<u8>,
+    bytes: Buffer,
     markers: Vec<usize>,
     fingerprints: Vec<u16>,
 }
@@ -142,15 +143,23 @@ impl Guess {
         let last = (self.count - 1) / NAMES_PER_MARKER;
         let last_names = (self.count - last * NAMES_PER_MARKER) as u64;
         self.marker(read, 0) == 0
-            && self.marker(read, 1) >= 2 * NAMES_PER_MARKER as u64
             && (self.markers - self.names).checked_sub(self.marker(read, last)).is_some_and(
                 |left| (2 * last_names..=last_names * (MAX_NAME as u64 + 2) + 8).contains(&left),
             )
+            && self.first_names_fit(read)
+    }
+
+    /// Spares reading all the names for a guess that is off by a word.
+    fn first_names_fit(&self, read: Reader<'_>) -> bool {
+        let mut bytes = vec![0; (self.marker(read, 1) as usize).min(MAX_BLOCK)];
+        read(self.names, &mut bytes);
+        let mut rest = &bytes[..];
+        std::iter::from_fn(|| next_name(&mut rest)).count() == NAMES_PER_MARKER
     }
 
     /// The names' bytes, markers and fingerprints, if they agree with the markers and end in place.
-    fn decode(&self, read: Reader<'_>, tokens: &Tokens) -> Option<(Vec<u8>, Vec<usize>, Vec<u16>)> {
-        let mut bytes = buffer((self.markers - self.names) as usize);
+    fn decode(&self, read: Reader<'_>, tokens: &Tokens) -> Option<(Buffer, Vec<usize>, Vec<u16>)> {
+        let mut bytes = Buffer::new((self.markers - self.names) as usize);
         read(self.names, &mut bytes);
         let marker_size = self.arrangement.marker_size as usize;
         let mut stored = vec![0; self.count.div_ceil(NAMES_PER_MARKER) * marker_size];
@@ -161,18 +170,30 @@ impl Guess {
         let whole: [u16; 256] = std::array::from_fn(|token| fingerprint(tokens.text(token as u8)));
         // A name's first character is its type.
         let first: [u16; 256] = std::array::from_fn(|token| {
-            fingerprint(tokens.text(token as u8).get(1..).unwrap_or_default())
+            fingerprint(tokens.text(token as u8).get(..1).unwrap_or_default())
         });
         let mut fingerprints = Vec::with_capacity(self.count);
+        let mut sums = Vec::new();
         let mut rest = &bytes[..];
-        for &marker in &markers {
-            if marker != bytes.len() - rest.len() {
+        for (number, &marker) in markers.iter().enumerate() {
+            let block =
+                bytes.get(marker..markers.get(number + 1).copied().unwrap_or(bytes.len()))?;
+            if marker != bytes.len() - rest.len() || block.len() > MAX_BLOCK + 8 {
                 return None;
             }
+            // With running sums, a name needs no loop of its own, whose end could not be predicted.
+            let mut sum = 0_u16;
+            sums.clear();
+            sums.push(sum);
+            sums.extend(block.iter().map(|&token| {
+                sum = sum.wrapping_add(whole[usize::from(token)]);
+                sum
+            }));
             for _ in 0..NAMES_PER_MARKER.min(self.count - fingerprints.len()) {
-                let (&head, tail) = next_name(&mut rest)?.split_first()?;
-                let add = |sum: u16, &token: &u8| sum.wrapping_add(whole[usize::from(token)]);
-                fingerprints.push(tail.iter().fold(first[usize::from(head)], add));
+                let name = next_name(&mut rest)?;
+                let end = bytes.len() - rest.len() - marker;
+                let sum = sums.get(end)?.wrapping_sub(sums[end - name.len()]);
+                fingerprints.push(sum.wrapping_sub(first[usize::from(*name.first()?)]));
             }
         }
         let end = align_up(self.markers - rest.len() as u64, self.arrangement.alignment);
