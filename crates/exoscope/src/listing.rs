@@ -85,7 +85,7 @@ pub(crate) fn processes(
         let (Listing { rows: found, warnings }, tasks) = (found?, look.tasks()?);
         let mut rows = Vec::with_capacity(found.len());
         for task in found {
-            rows.extend(tasks.describe(task)?.map(|described| described.process));
+            rows.extend(tasks.describe(task)?.map(|(_, process)| process));
         }
         rows.sort_by_key(|process| (process.pid, process.tid));
         Ok(Listing { rows, warnings })

@@ -28,6 +28,6 @@ pub use look::Look;
 pub use modules::{Module, ModuleCensus, ModuleSighting, ModuleState, ModuleTable, Modules};
 pub use system::Phase;
 pub use tasks::{
-    Census, Described, Process, ProcessName, ProcessState, ProcessTable, Sighting, TaskId, Tasks,
+    Activity, Census, Process, ProcessName, ProcessState, ProcessTable, Sighting, TaskId, Tasks,
 };
 pub use text::GuestText;

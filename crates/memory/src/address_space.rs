@@ -2,24 +2,31 @@
 
 use std::cell::Cell;
 
-use crate::chunk::assemble;
+use crate::chunk::{ChunkCache, assemble};
 use crate::x86_64::{PageTables, REGION_SIZE, Region};
 use crate::{PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr, Word};
 
-const SLOTS: usize = 128;
+const SLOTS: usize = 64;
 
 /// Reads through one set of page tables. Its translations live as long as its view does.
 pub struct AddressSpace<'a> {
     view: View<'a>,
     tables: PageTables,
     regions: [Cell<Option<(u64, Region)>>; SLOTS],
+    /// Large pages that are each one mapped chunk, so that a read is one look-up and a load.
+    shortcuts: ChunkCache<'a>,
 }
 
 impl<'a> AddressSpace<'a> {
     /// The address space that `tables` describe.
     #[inline]
     pub fn new(view: View<'a>, tables: PageTables) -> Self {
-        Self { view, tables, regions: [const { Cell::new(None) }; SLOTS] }
+        Self {
+            view,
+            tables,
+            regions: [const { Cell::new(None) }; SLOTS],
+            shortcuts: ChunkCache::new(),
+        }
     }
 
     /// The physical memory beneath.
@@ -41,10 +48,10 @@ impl<'a> AddressSpace<'a> {
     /// Reads an integer.
     #[inline(always)]
     pub fn word<W: Word>(&self, at: VirtAddr) -> Result<W, ReadError> {
-        if at.page_offset() + size_of::<W>() as u64 > PAGE_SIZE {
-            return self.word_across_pages(at);
+        match self.shortcuts.load(at.0) {
+            Some(word) => Ok(word),
+            None => self.word_slowly(at),
         }
-        self.view.word(self.translate(at)?)
     }
 
     /// Reads bytes.
@@ -82,9 +89,12 @@ impl<'a> AddressSpace<'a> {
         Ok(())
     }
 
-    #[cold]
-    fn word_across_pages<W: Word>(&self, at: VirtAddr) -> Result<W, ReadError> {
-        assemble(|bytes| self.read(at, bytes))
+    #[inline(never)]
+    fn word_slowly<W: Word>(&self, at: VirtAddr) -> Result<W, ReadError> {
+        if at.page_offset() + size_of::<W>() as u64 > PAGE_SIZE {
+            return assemble(|bytes| self.read(at, bytes));
+        }
+        self.view.word(self.translate(at)?)
     }
 
     #[inline(never)]
@@ -92,6 +102,9 @@ impl<'a> AddressSpace<'a> {
         let number = at.0 / REGION_SIZE;
         let region = self.tables.region(&self.view, at)?;
         self.regions[number as usize % SLOTS].set(Some((number, region)));
+        if let Some(chunk) = region.large_page().and_then(|start| self.view.chunk(start)) {
+            self.shortcuts.insert(at.0, chunk);
+        }
         Ok(region)
     }
 }

@@ -8,11 +8,18 @@ use crate::{PAGE_SIZE, PhysAddr};
 /// Mapped sources hand out their RAM in aligned chunks of this size.
 pub const CHUNK_SIZE: u64 = 2 << 20;
 
+const SLOTS: usize = 64;
+
 /// Some of the pages of one chunk.
 #[derive(Clone, Debug, Default)]
 pub struct PageSet([Cell<u64>; (CHUNK_SIZE / PAGE_SIZE / 64) as usize]);
 
 impl PageSet {
+    /// All of them.
+    pub fn full() -> Self {
+        Self(std::array::from_fn(|_| Cell::new(u64::MAX)))
+    }
+
     /// Adds the page of this address.
     pub fn insert(&self, at: PhysAddr) {
         let (word, bit) = self.place(at);
@@ -51,20 +58,51 @@ impl<'a> Chunk<'a> {
     pub unsafe fn new(base: *const u8, loadable: &'a PageSet) -> Self {
         Self { base, loadable }
     }
+}
 
-    /// Loads a word in one instruction, unless it leaves the loadable page in which it starts.
+/// Remembers chunks by their addresses, which may be physical or virtual.
+pub(crate) struct ChunkCache<'a> {
+    numbers: [Cell<u64>; SLOTS],
+    chunks: [Cell<Option<Chunk<'a>>>; SLOTS],
+}
+
+impl<'a> ChunkCache<'a> {
     #[inline]
-    pub(crate) fn load<W: Word>(self, at: PhysAddr) -> Option<W> {
+    pub fn new() -> Self {
+        Self {
+            numbers: [const { Cell::new(0) }; SLOTS],
+            chunks: [const { Cell::new(None) }; SLOTS],
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, address: u64) -> Option<Chunk<'a>> {
+        let number = address / CHUNK_SIZE;
+        let slot = number as usize % SLOTS;
+        self.chunks[slot].get().filter(|_| self.numbers[slot].get() == number)
+    }
+
+    pub fn insert(&self, address: u64, chunk: Chunk<'a>) {
+        let number = address / CHUNK_SIZE;
+        self.numbers[number as usize % SLOTS].set(number);
+        self.chunks[number as usize % SLOTS].set(Some(chunk));
+    }
+
+    /// Loads a word in one instruction, if it lies in one loadable page of a known chunk.
+    #[inline(always)]
+    pub fn load<W: Word>(&self, address: u64) -> Option<W> {
         // An image's segments can lie at any offset in its file.
         #[repr(C, packed)]
         struct Unaligned<W>(W);
 
-        if at.page_offset() + size_of::<W>() as u64 > PAGE_SIZE || !self.loadable.contains(at) {
+        let chunk = self.get(address)?;
+        let at = PhysAddr(address);
+        if at.page_offset() + size_of::<W>() as u64 > PAGE_SIZE || !chunk.loadable.contains(at) {
             return None;
         }
-        let place = self.base.wrapping_add((at.0 % CHUNK_SIZE) as usize);
-        // SAFETY: the word lies in a page that `new` was promised is readable, and any bytes are
-        // a valid `Word`. The load is volatile because the guest writes at any time.
+        let place = chunk.base.wrapping_add((address % CHUNK_SIZE) as usize);
+        // SAFETY: the word lies in a page that `Chunk::new` was promised is readable, and any bytes
+        // are a valid `Word`. The load is volatile because the guest writes at any time.
         Some(unsafe { place.cast::<Unaligned<W>>().read_volatile() }.0.little_endian())
     }
 }

@@ -13,7 +13,9 @@ use crate::{BatchedMemory, PAGE_SIZE, PhysAddr, PhysicalMemory, Piece, ReadError
 const READ_AROUND: usize = 1024;
 /// A torn walk stops early, and must not make the plan forget the rest of the list.
 const KEPT_FOR_VIEWS: u8 = 4;
-/// Beyond these, reads go to the source one by one.
+/// What was fetched unforeseen is dropped at this size, and fetched again if it is wanted again.
+const MAX_UNFORESEEN: usize = 256 << 10;
+/// What lies beyond these is never foreseen.
 const MAX_BYTES: usize = 64 << 20;
 const MAX_PAGES: usize = 1 << 20;
 
@@ -25,7 +27,10 @@ pub struct ReadPlan {
     /// The span that served the last read. A repeated job next wants it or its successor.
     cursor: usize,
     pieces: Vec<Piece>,
+    /// The batch, which ends at `foreseen`, and then the bytes of the `unforeseen` spans.
     bytes: Vec<u8>,
+    foreseen: usize,
+    unforeseen: Vec<usize>,
 }
 
 /// The part of one page that the job reads.
@@ -68,10 +73,12 @@ impl ReadPlan {
         for span in &mut self.spans[..fetched] {
             span.held = span.wanted.clone();
         }
-        self.cursor = 0;
+        (self.cursor, self.foreseen) = (0, total);
+        self.unforeseen.clear();
     }
 
     /// Reads some bytes that lie within one page.
+    #[inline(always)]
     pub(crate) fn read(
         &mut self,
         memory: &dyn PhysicalMemory,
@@ -85,7 +92,7 @@ impl ReadPlan {
         let held = index.map_or(0..0, |index| self.spans[index].held.clone());
         let index = match index {
             Some(index) if held.start <= part.start && part.end <= held.end => index,
-            _ if self.bytes.len() >= MAX_BYTES || self.spans.len() >= MAX_PAGES => {
+            None if self.spans.len() >= MAX_PAGES => {
                 return memory.read(at, into);
             }
             // A page that is absent does not join the plan, where it would cut every batch short.
@@ -99,12 +106,14 @@ impl ReadPlan {
         Ok(())
     }
 
+    #[inline]
     fn find(&self, page: PhysAddr) -> Option<usize> {
         (self.cursor..self.cursor + 2)
             .find(|&index| self.spans.get(index).is_some_and(|span| span.page == page))
             .or_else(|| self.by_page.get(&page).copied())
     }
 
+    #[cold]
     fn fetch(
         &mut self,
         memory: &dyn PhysicalMemory,
@@ -117,18 +126,25 @@ impl ReadPlan {
             wanted.start / READ_AROUND * READ_AROUND..wanted.end.next_multiple_of(READ_AROUND);
         let fetched = &mut [0; PAGE_SIZE as usize][held.clone()];
         memory.read(page + held.start as u64, fetched)?;
+        if self.bytes.len() - self.foreseen >= MAX_UNFORESEEN {
+            self.unforeseen.drain(..).for_each(|index| self.spans[index].held = 0..0);
+            self.bytes.truncate(self.foreseen);
+        }
         let span = Span { page, wanted, held, offset: self.bytes.len(), idle_views: 0 };
         self.bytes.extend_from_slice(fetched);
-        if let Some(index) = index {
+        let index = index.unwrap_or(self.spans.len());
+        if index < self.spans.len() {
             self.spans[index] = span;
-            return Ok(index);
+        } else {
+            self.by_page.insert(page, index);
+            self.spans.push(span);
         }
-        self.by_page.insert(page, self.spans.len());
-        self.spans.push(span);
-        Ok(self.spans.len() - 1)
+        self.unforeseen.push(index);
+        Ok(index)
     }
 }
 
+#[inline]
 fn cover(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
     a.start.min(b.start)..a.end.max(b.end)
 }

@@ -1,14 +1,13 @@
 //! One look at physical memory.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 
-use crate::chunk::assemble;
+use crate::chunk::{ChunkCache, assemble};
 use crate::{
     Access, CHUNK_SIZE, Chunk, MappedMemory, PAGE_SIZE, PhysAddr, PhysicalMemory, ReadError,
     ReadPlan, Word,
 };
 
-const SLOTS: usize = 128;
 /// Reads longer than this are copied by the source, and stay out of a plan.
 const SMALL_READ: usize = 512;
 
@@ -16,7 +15,7 @@ const SMALL_READ: usize = 512;
 pub struct View<'a> {
     memory: &'a dyn PhysicalMemory,
     path: Path<'a>,
-    chunks: [Cell<Option<(u64, Chunk<'a>)>>; SLOTS],
+    chunks: ChunkCache<'a>,
 }
 
 enum Path<'a> {
@@ -34,13 +33,18 @@ impl<'a> View<'a> {
                 Path::Planned(RefCell::new(plan))
             }
         };
-        Self { memory, path, chunks: [const { Cell::new(None) }; SLOTS] }
+        Self { memory, path, chunks: ChunkCache::new() }
+    }
+
+    /// Whether a read is a load, and so costs next to nothing.
+    pub fn is_mapped(&self) -> bool {
+        matches!(self.path, Path::Mapped(_))
     }
 
     /// Reads an integer.
     #[inline(always)]
     pub fn word<W: Word>(&self, at: PhysAddr) -> Result<W, ReadError> {
-        match self.load(at) {
+        match self.chunks.load(at.0) {
             Some(word) => Ok(word),
             None => self.word_slowly(at),
         }
@@ -51,52 +55,46 @@ impl<'a> View<'a> {
         if into.len() > SMALL_READ || at.page_offset() + into.len() as u64 > PAGE_SIZE {
             return self.memory.read(at, into);
         }
-        let mapped = match &self.path {
-            Path::Planned(_) if into.is_empty() => return Ok(()),
-            Path::Planned(plan) => return plan.borrow_mut().read(self.memory, at, into),
-            Path::Mapped(mapped) => *mapped,
-        };
-        self.find_chunk(mapped, at);
-        self.copy(at, into).map_or_else(|| self.memory.read(at, into), Ok)
+        match &self.path {
+            Path::Planned(_) if into.is_empty() => Ok(()),
+            Path::Planned(plan) => plan.borrow_mut().read(self.memory, at, into),
+            Path::Mapped(_) => self
+                .chunk(at)
+                .and_then(|_| self.copy(at, into))
+                .map_or_else(|| self.memory.read(at, into), Ok),
+        }
     }
 
-    /// Loads a word if that takes no call to the source.
-    #[inline(always)]
-    pub(crate) fn load<W: Word>(&self, at: PhysAddr) -> Option<W> {
-        let number = at.0 / CHUNK_SIZE;
-        match self.chunks[number as usize % SLOTS].get() {
-            Some((cached, chunk)) if cached == number => chunk.load(at),
-            _ => None,
-        }
+    /// The mapped chunk that holds an address.
+    pub(crate) fn chunk(&self, at: PhysAddr) -> Option<Chunk<'a>> {
+        let Path::Mapped(mapped) = self.path else { return None };
+        let ask = || {
+            mapped.chunk(at - at.0 % CHUNK_SIZE).inspect(|&chunk| self.chunks.insert(at.0, chunk))
+        };
+        self.chunks.get(at.0).or_else(ask)
     }
 
     #[inline(never)]
     fn word_slowly<W: Word>(&self, at: PhysAddr) -> Result<W, ReadError> {
-        if let Path::Mapped(mapped) = self.path {
-            self.find_chunk(mapped, at);
-            if let Some(word) = self.load(at) {
-                return Ok(word);
-            }
+        if let Path::Planned(plan) = &self.path
+            && at.page_offset() + size_of::<W>() as u64 <= PAGE_SIZE
+        {
+            return assemble(|bytes| plan.borrow_mut().read(self.memory, at, bytes));
         }
-        assemble(|bytes| self.read(at, bytes))
-    }
-
-    fn find_chunk(&self, mapped: &'a dyn MappedMemory, at: PhysAddr) {
-        let number = at.0 / CHUNK_SIZE;
-        let slot = &self.chunks[number as usize % SLOTS];
-        if slot.get().is_none_or(|(cached, _)| cached != number) {
-            slot.set(mapped.chunk(PhysAddr(number * CHUNK_SIZE)).map(|chunk| (number, chunk)));
+        match self.chunk(at).and_then(|_| self.chunks.load(at.0)) {
+            Some(word) => Ok(word),
+            None => assemble(|bytes| self.read(at, bytes)),
         }
     }
 
     fn copy(&self, mut at: PhysAddr, into: &mut [u8]) -> Option<()> {
         let (words, rest) = into.as_chunks_mut();
         for word in words {
-            *word = self.load::<u64>(at)?.to_le_bytes();
+            *word = self.chunks.load::<u64>(at.0)?.to_le_bytes();
             at = at + 8;
         }
         for byte in rest {
-            *byte = self.load(at)?;
+            *byte = self.chunks.load(at.0)?;
             at = at + 1;
         }
         Some(())

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr};
+use crate::{CHUNK_SIZE, PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr};
 
 const PRESENT: u64 = 1 << 0;
 const WRITABLE: u64 = 1 << 1;
@@ -16,7 +16,7 @@ const CR4_PAE: u64 = 1 << 5;
 const CR4_FIVE_LEVELS: u64 = 1 << 12;
 
 /// The span of one last-level table, or of one 2 MiB page.
-pub(crate) const REGION_SIZE: u64 = 2 << 20;
+pub(crate) const REGION_SIZE: u64 = CHUNK_SIZE;
 
 /// The control registers of one vCPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,6 +76,11 @@ pub struct Mapping {
 pub(crate) struct Region(u64);
 
 impl Region {
+    /// Where it starts in physical memory, if it is all in one piece.
+    pub(crate) fn large_page(self) -> Option<PhysAddr> {
+        (self.0 & LARGE != 0).then_some(PhysAddr(self.0 & FRAME))
+    }
+
     #[inline(always)]
     pub(crate) fn translate(self, view: &View<'_>, at: VirtAddr) -> Result<PhysAddr, ReadError> {
         if self.0 & LARGE != 0 {

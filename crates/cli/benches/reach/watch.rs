@@ -10,9 +10,9 @@ use exoscope_lab::{Guest, Kernel, Lines, Machine, Ram};
 use procfs::process::{MMPermissions, Process};
 
 use crate::PROGRAM;
-use crate::measure::{fill, report, run_quietly};
+use crate::measure::{fill, note, report, run_quietly};
 
-const SPAN: Duration = Duration::from_secs(20);
+const SPAN: Duration = Duration::from_secs(15);
 const SWEEPS_PER_SECOND: f64 = 20.0;
 
 pub fn run() -> Result<()> {
@@ -23,13 +23,13 @@ pub fn run() -> Result<()> {
         let start = resident_kib(&guest)?;
         sleep(SPAN);
         let unwatched = resident_kib(&guest)?;
-        let (share, heap) = cost(&guest)?;
+        let (quiet_share, heap) = cost(&guest)?;
         let watched = resident_kib(&guest)?;
         report(
             &format!("processor, {label}"),
-            &format!("{share:.2}% of a core"),
+            &format!("{quiet_share:.2}% of a core"),
             "under 1%",
-            share < 1.0,
+            quiet_share < 1.0,
         );
         let growth = |part: usize| (watched[part] - unwatched[part], unwatched[part] - start[part]);
         let (ram_growth, all_growth) = (growth(0), growth(1));
@@ -56,6 +56,30 @@ pub fn run() -> Result<()> {
             &format!("median {usual}, mean {mean:.1} with the checks"),
             "at most 5",
             usual <= 5,
+        );
+        guest.run("while :; do /bin/usleep 50000; done & true")?;
+        let (share, _) = cost(&guest)?;
+        report(
+            &format!("processor, an exec in each sweep, {label}"),
+            &format!("{share:.2}% of a core"),
+            "under 1%",
+            share < 1.0,
+        );
+        let (usual, mean) = system_calls(&guest)?;
+        note(
+            &format!("system calls then, {label}"),
+            &format!("median {usual}, mean {mean:.1} with the reports"),
+        );
+        guest.run("kill $!")?;
+        fill(&guest, 5000)?;
+        let (large, heap) = cost(&guest)?;
+        let figures =
+            format!("{large:.2}% of a core, ratio {:.1}; {heap:.1} MiB", large / quiet_share);
+        report(
+            &format!("processor, 5,000 against 500, {label}"),
+            &figures,
+            "at most 12",
+            large <= 12.0 * quiet_share,
         );
         let stops = guest.events()?.iter().filter(|event| *event == "STOP").count();
         report(&format!("STOP events, {label}"), &stops.to_string(), "none", stops == 0);

@@ -1,5 +1,6 @@
 //! Follows one guest through its boots, a sweep at a time. The caller keeps the time.
 
+mod lull;
 mod modules;
 mod processes;
 mod pulse;

@@ -2,9 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{
-    Census, Described, Kernel, Missing, Process, ProcessState, TaskId, Tasks, Walk,
-};
+use exoscope_linux::{Census, Kernel, Missing, Process, ProcessState, TaskId, Tasks};
 use exoscope_memory::{ReadPlan, Source};
 use foldhash::{HashMap, HashSet};
 
@@ -21,6 +19,7 @@ pub(super) struct ProcessTracker {
     known: HashMap<(u32, u64), Known>,
     /// The last list, if it left nothing to follow up.
     settled: Option<Vec<TaskId>>,
+    list_plan: ReadPlan,
     census_plan: ReadPlan,
 }
 
@@ -46,7 +45,7 @@ impl ProcessTracker {
         let describe = |tasks: Tasks<'_, '_>| {
             self.known.clear();
             for seen in &census.processes {
-                if let Some(Described { task, mut process, .. }) = tasks.describe(seen.task)? {
+                if let Some((task, mut process)) = tasks.describe(seen.task)? {
                     shorten(&mut process);
                     self.known.insert(task.process(), Known { task, process, unreported: None });
                 }
@@ -61,14 +60,20 @@ impl ProcessTracker {
         self.known.len()
     }
 
+    /// Whether nothing is left to follow up.
+    pub fn is_settled(&self) -> bool {
+        self.settled.is_some()
+    }
+
     pub fn compare(
         &mut self,
         source: &Source,
         kernel: &Kernel,
-        list: Walk<TaskId>,
         now: Instant,
         events: &mut Vec<Event>,
     ) -> Result<(), Interruption> {
+        let list = kernel
+            .look(source, &mut self.list_plan, |look| look.tasks().map(|tasks| tasks.list()))??;
         let mut current = list.items;
         // A broken link must not hide what lies behind it, where every new process is.
         if list.damage.is_some() {
@@ -112,6 +117,7 @@ impl ProcessTracker {
 
         let mut is_settled = self.known.keys().all(|key| listed.contains(key));
         for &task in current {
+            is_settled &= !task.in_exec;
             let earlier = self.known.get(&task.process());
             let unreported = match earlier {
                 Some(Known { unreported: Some(waiting), .. }) => *waiting,
@@ -122,12 +128,12 @@ impl ProcessTracker {
                 }
                 _ => Unreported { since: now, exec: earlier.is_some() },
             };
-            let Some(Described { task, process, in_exec }) = tasks.describe(task)? else {
+            let Some((task, process)) = tasks.describe(task)? else {
                 is_settled = false;
                 continue;
             };
             let mut known = Known { task, process, unreported: Some(unreported) };
-            if in_exec && now - unreported.since < EXEC_PATIENCE {
+            if task.in_exec && now - unreported.since < EXEC_PATIENCE {
                 is_settled = false;
             } else {
                 events.extend(known.report());

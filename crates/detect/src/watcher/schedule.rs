@@ -10,8 +10,8 @@ use crate::checks::{self, Runner};
 use crate::ledger::{Ledger, Moment};
 
 /// A check runs once in this many sweeps on average, and at least this often.
-const SWEEPS_PER_RUN: u32 = 10;
-const LONGEST_PERIOD: Duration = Duration::from_millis(500);
+const SWEEPS_PER_RUN: u32 = 16;
+const LONGEST_PERIOD: Duration = Duration::from_millis(800);
 
 pub(super) struct Schedule {
     period: Duration,

@@ -6,6 +6,7 @@ use exoscope_linux::{Kernel, Unreadable};
 use exoscope_memory::{ReadPlan, Source};
 
 use super::Interruption;
+use super::lull::Lull;
 use super::modules::ModuleTracker;
 use super::processes::ProcessTracker;
 use super::pulse::Pulse;
@@ -18,6 +19,7 @@ pub(super) struct Session {
     /// The reads that every sweep makes.
     plan: ReadPlan,
     pulse: Pulse,
+    lull: Lull,
     processes: ProcessTracker,
     modules: ModuleTracker,
     schedule: Schedule,
@@ -61,6 +63,7 @@ impl Session {
             kernel,
             plan: ReadPlan::default(),
             pulse: Pulse::new(ticks),
+            lull: Lull::new(Instant::now()),
             processes,
             modules,
             schedule: Schedule::new(interval),
@@ -69,15 +72,22 @@ impl Session {
 
     pub fn sweep(&mut self, source: &Source, events: &mut Vec<Event>) -> Result<(), Interruption> {
         let (kernel, now) = (&self.kernel, Instant::now());
-        let (ticks, tasks, module_events) = kernel.look(source, &mut self.plan, |look| {
+        let (ticks, activity, module_events) = kernel.look(source, &mut self.plan, |look| {
             let module_events = look.modules().map(|modules| self.modules.compare(&modules));
-            (look.ticks(), look.tasks().map(|tasks| tasks.list()), module_events)
+            let activity = || look.tasks().ok()?.activity().ok();
+            (
+                look.ticks(),
+                if look.space.view().is_mapped() { None } else { activity() },
+                module_events,
+            )
         })?;
         // The clock is in the kernel's image, so that is gone.
         let ticks = ticks.map_err(|_: Unreadable| Interruption::Rebooted)?;
         self.pulse.take(source, kernel, ticks, now, events)?;
         events.extend(module_events.into_iter().flatten());
-        self.processes.compare(source, kernel, tasks?, now, events)?;
+        if self.lull.must_walk(activity, self.processes.is_settled(), now) {
+            self.processes.compare(source, kernel, now, events)?;
+        }
         Ok(self.schedule.run_due(
             source,
             kernel,

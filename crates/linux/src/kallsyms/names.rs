@@ -173,22 +173,21 @@ impl Guess {
             fingerprint(tokens.text(token as u8).get(..1).unwrap_or_default())
         });
         let mut fingerprints = Vec::with_capacity(self.count);
-        let mut sums = Vec::new();
+        let mut sums = vec![0_u16; MAX_BLOCK + 1];
         let mut rest = &bytes[..];
         for (number, &marker) in markers.iter().enumerate() {
             let block =
                 bytes.get(marker..markers.get(number + 1).copied().unwrap_or(bytes.len()))?;
-            if marker != bytes.len() - rest.len() || block.len() > MAX_BLOCK + 8 {
+            if marker != bytes.len() - rest.len() || block.len() > MAX_BLOCK {
                 return None;
             }
             // With running sums, a name needs no loop of its own, whose end could not be predicted.
             let mut sum = 0_u16;
-            sums.clear();
-            sums.push(sum);
-            sums.extend(block.iter().map(|&token| {
+            let sums = &mut sums[..=block.len()];
+            for (&token, slot) in block.iter().zip(&mut sums[1..]) {
                 sum = sum.wrapping_add(whole[usize::from(token)]);
-                sum
-            }));
+                *slot = sum;
+            }
             for _ in 0..NAMES_PER_MARKER.min(self.count - fingerprints.len()) {
                 let name = next_name(&mut rest)?;
                 let end = bytes.len() - rest.len() - marker;

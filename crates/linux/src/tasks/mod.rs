@@ -1,5 +1,6 @@
 //! Processes: `struct task_struct`, and the structures that lead to it and from it.
 
+mod activity;
 mod census;
 mod kthread;
 mod mm;
@@ -9,8 +10,9 @@ mod process;
 use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::{Flag, Integer};
 
+pub use self::activity::Activity;
 pub use self::census::{Census, ProcessTable, Sighting};
-pub use self::process::{Described, Process, ProcessState};
+pub use self::process::{Process, ProcessState};
 use crate::kernel::{Layout, Lazy};
 use crate::list::ListLayout;
 use crate::{GuestText, Kernel, Look, Missing, Walk};
@@ -24,6 +26,7 @@ const EXIT_DEAD: u64 = 0x10;
 #[derive(Default)]
 pub(crate) struct Layouts {
     task: Lazy<TaskLayout>,
+    activity: Lazy<activity::ActivityLayout>,
     census: Lazy<census::CensusLayout>,
     process: Lazy<process::ProcessLayout>,
     mm: Lazy<mm::MmLayout>,
@@ -79,6 +82,8 @@ pub struct TaskId {
     pub start_time: u64,
     /// A count that rises with each exec.
     pub execs: u64,
+    /// Whether it is inside `execve`, where its name and arguments are half-written.
+    pub in_exec: bool,
 }
 
 impl TaskId {
@@ -150,13 +155,7 @@ impl Tasks<'_, '_> {
     fn is_in_transition(&self, task: VirtAddr) -> Result<bool, ReadError> {
         Ok(self.look.integer(task, self.layout.state)? & TASK_NEW != 0
             || self.look.integer(task, self.layout.exit_state)? != 0
-            || self.is_in_exec(task)?)
-    }
-
-    fn is_in_exec(&self, task: VirtAddr) -> Result<bool, ReadError> {
-        Ok(self.look.space.word::<u8>(task + self.layout.in_exec.offset)?
-            & self.layout.in_exec.mask
-            != 0)
+            || self.id(task)?.in_exec)
     }
 
     #[inline(always)]
@@ -167,6 +166,8 @@ impl Tasks<'_, '_> {
             pid: look.integer(address, layout.pid)? as u32,
             start_time: look.integer(address, layout.start_time)?,
             execs: look.integer(address, layout.execs)?,
+            in_exec: look.space.word::<u8>(address + layout.in_exec.offset)? & layout.in_exec.mask
+                != 0,
         })
     }
 

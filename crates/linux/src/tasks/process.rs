@@ -55,17 +55,6 @@ pub struct Process {
     pub address: u64,
 }
 
-/// A task as it was when it was read in full.
-#[derive(Clone, Debug)]
-pub struct Described {
-    /// Which task, after how many execs.
-    pub task: TaskId,
-    /// What was read.
-    pub process: Process,
-    /// Whether it was inside `execve`, where its name and arguments are half-written.
-    pub in_exec: bool,
-}
-
 /// What a process is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -149,8 +138,8 @@ impl Layout for ProcessLayout {
 }
 
 impl Tasks<'_, '_> {
-    /// Reads a task in full, unless it has gone since it was seen.
-    pub fn describe(&self, task: TaskId) -> Result<Option<Described>, Missing> {
+    /// Reads a task in full, with its identity at that time, unless it has gone since it was seen.
+    pub fn describe(&self, task: TaskId) -> Result<Option<(TaskId, Process)>, Missing> {
         let layout = self.layout(|layouts| &layouts.process)?;
         let owner = || {
             Some((self.id(task.address).ok()?, self.look.pointer(task.address, layout.mm).ok()?))
@@ -161,14 +150,7 @@ impl Tasks<'_, '_> {
             else {
                 return Ok(None);
             };
-            let is_in_exec = || self.is_in_exec(task.address) == Ok(true);
-            let was_in_exec = is_in_exec();
-            let process = self.read(layout, id, mm).ok();
-            described = process.map(|process| Described {
-                task: id,
-                process,
-                in_exec: was_in_exec || is_in_exec(),
-            });
+            described = self.read(layout, id, mm).ok().map(|process| (id, process));
             if owner() == Some(before) {
                 break;
             }

@@ -8,15 +8,19 @@ use std::sync::OnceLock;
 
 use exoscope_memory::SourceLost;
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{SeekFrom, fstatfs, seek};
 
 use super::sigbus::Guard;
+
+/// The magic numbers of tmpfs, hugetlbfs and ramfs.
+const IN_MEMORY: [u32; 3] = [0x0102_1994, 0x9584_58f6, 0x8584_58f6];
 
 pub(crate) struct RamFile {
     // Declared before the mapping, so that it is dropped first.
     guard: Guard,
     mapping: MmapRaw,
     file: File,
+    is_in_memory: bool,
     failure: OnceLock<io::Error>,
 }
 
@@ -24,7 +28,14 @@ impl RamFile {
     pub fn new(file: File) -> io::Result<Self> {
         // On hugetlbfs, a mapping would otherwise reserve a huge page for every hole.
         let mapping = MmapOptions::new().no_reserve_swap().map_raw_read_only(&file)?;
-        Ok(Self { guard: Guard::new(&mapping)?, mapping, file, failure: OnceLock::new() })
+        let is_in_memory = IN_MEMORY.contains(&(fstatfs(&file)?.f_type as u32));
+        Ok(Self {
+            guard: Guard::new(&mapping)?,
+            mapping,
+            file,
+            is_in_memory,
+            failure: OnceLock::new(),
+        })
     }
 
     pub fn len(&self) -> u64 {
@@ -33,6 +44,10 @@ impl RamFile {
 
     pub fn as_ptr(&self) -> *const u8 {
         self.mapping.as_ptr()
+    }
+
+    pub fn loads_fill_holes(&self) -> bool {
+        self.is_in_memory
     }
 
     /// Copies bytes with a system call, which unlike a load does not fill a hole of a tmpfs file.

@@ -16,8 +16,8 @@ const GROUP: usize = 128;
 
 type Group = OnceCell<Box<[PageSet; GROUP]>>;
 
-/// A load from a hole would make the host back RAM that the guest never touched. So a page is first
-/// read with a system call, and is loaded from only once it has shown a byte that is not zero.
+/// A load from a hole of a file in memory would make the host back RAM that the guest never touched.
+/// There, a page is read with a system call until it has shown a byte that is not zero.
 pub(crate) struct MappedRam {
     files: Arc<[RamFile]>,
     layout: Layout,
@@ -43,9 +43,11 @@ impl MappedRam {
         let (index, region) =
             self.layout.find(start).filter(|(_, region)| region.end() - start >= CHUNK_SIZE)?;
         let number = ((start - region.start) / CHUNK_SIZE) as usize;
-        let group = self.backed[index][number / GROUP]
-            .get_or_init(|| Box::new(std::array::from_fn(|_| PageSet::default())));
-        let base = self.files[region.block].as_ptr().wrapping_add(region.offset_of(start) as usize);
+        let file = &self.files[region.block];
+        let known = |_| if file.loads_fill_holes() { PageSet::default() } else { PageSet::full() };
+        let group =
+            self.backed[index][number / GROUP].get_or_init(|| Box::new(std::array::from_fn(known)));
+        let base = file.as_ptr().wrapping_add(region.offset_of(start) as usize);
         Some((base, &group[number % GROUP]))
     }
 }
