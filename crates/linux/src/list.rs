@@ -1,6 +1,8 @@
 //! `struct list_head`, and the result of any walk.
 
-use exoscope_memory::{ReadError, VirtAddr};
+use std::ops::Range;
+
+use exoscope_memory::{ReadError, Record, VirtAddr};
 use exoscope_types::Integer;
 
 use crate::kernel::Layout;
@@ -66,10 +68,6 @@ impl Layout for ListLayout {
 
 impl ListLayout {
     /// Adds to `items`, up to `limit`, what `read` makes of each structure that is linked at `link`.
-    ///
-    /// An entry counts only if both its neighbours vouch for it, the second after it was read. So a
-    /// structure that is freed and reused meanwhile is never taken for an entry.
-    #[inline(always)]
     pub fn walk<T>(
         self,
         look: &Look<'_>,
@@ -79,25 +77,58 @@ impl ListLayout {
         items: &mut Vec<T>,
         mut read: impl FnMut(VirtAddr) -> Result<T, ReadError>,
     ) -> Result<(), Damage> {
-        let mut node = self.follow(look, head)?;
-        while node != head {
+        self.embedded(link, &[]).walk(look, head, limit, items, |record| read(record.address))
+    }
+
+    /// This list as it runs through structures of which the members at `offsets` are read.
+    pub fn embedded(self, link: u64, offsets: &[u64]) -> EmbeddedList {
+        let [next, previous] = [self.next, self.previous]
+            .map(|member| Integer { offset: link + member.offset, ..member });
+        let all = || offsets.iter().copied().chain([next.offset, previous.offset]);
+        let fields = all().min().unwrap_or(0)..all().max().unwrap_or(0) + size_of::<u64>() as u64;
+        EmbeddedList { link, next, previous, fields }
+    }
+}
+
+/// A list, with its links measured from the start of the structures that it joins.
+#[derive(Clone)]
+pub(crate) struct EmbeddedList {
+    link: u64,
+    next: Integer,
+    previous: Integer,
+    pub fields: Range<u64>,
+}
+
+impl EmbeddedList {
+    /// An entry counts only if both its neighbours vouch for it, the second after it was read. So a
+    /// structure that is freed and reused meanwhile is never taken for an entry.
+    #[inline(always)]
+    pub fn walk<T>(
+        &self,
+        look: &Look<'_>,
+        head: VirtAddr,
+        limit: usize,
+        items: &mut Vec<T>,
+        mut read: impl FnMut(&Record<'_, '_>) -> Result<T, ReadError>,
+    ) -> Result<(), Damage> {
+        let (mut from, mut to) = (head, look.pointer(head - self.link, self.next)?);
+        let mut unconfirmed = None;
+        loop {
+            let record = look.space.record(to - self.link, &self.fields);
+            if look.field(&record, self.previous)? != from.0 {
+                return Err(Damage::BrokenLink { from, to });
+            }
+            if let Some(item) = unconfirmed {
+                items.push(item);
+            }
+            if to == head {
+                return Ok(());
+            }
             if items.len() >= limit {
                 return Err(Damage::TooLong(limit));
             }
-            let item = read(node - link)?;
-            node = self.follow(look, node)?;
-            items.push(item);
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn follow(self, look: &Look<'_>, from: VirtAddr) -> Result<VirtAddr, Damage> {
-        let to = look.pointer(from, self.next)?;
-        if look.pointer(to, self.previous)? == from {
-            Ok(to)
-        } else {
-            Err(Damage::BrokenLink { from, to })
+            unconfirmed = Some(read(&record)?);
+            (from, to) = (to, VirtAddr(look.field(&record, self.next)?));
         }
     }
 }

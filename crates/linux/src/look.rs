@@ -1,4 +1,4 @@
-use exoscope_memory::{AddressSpace, PAGE_SIZE, ReadError, VirtAddr};
+use exoscope_memory::{AddressSpace, PAGE_SIZE, ReadError, Record, VirtAddr};
 use exoscope_types::Integer;
 
 use crate::{GuestText, Kernel};
@@ -15,6 +15,16 @@ impl Look<'_> {
     /// Whether something has overwritten what each boot overwrites, so that this kernel may be dead.
     pub fn may_be_superseded(&self) -> bool {
         self.kernel.anchor.is_some_and(|(at, value)| self.space.view().word(at) != Ok(value))
+    }
+
+    /// An unsigned member of a record.
+    #[inline(always)]
+    pub(crate) fn field(&self, record: &Record<'_, '_>, member: Integer) -> Result<u64, ReadError> {
+        match member.size {
+            8 => record.word(member.offset),
+            4 => record.word::<u32>(member.offset).map(u64::from),
+            _ => self.narrow(record.address + member.offset, member.size),
+        }
     }
 
     /// An unsigned member of the structure at `base`.

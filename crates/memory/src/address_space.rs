@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::chunk::{ChunkCache, assemble};
+use crate::chunk::{ChunkCache, Window, assemble};
 use crate::x86_64::{PageTables, REGION_SIZE, Region};
 use crate::{PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr, Word};
 
@@ -89,8 +89,27 @@ impl<'a> AddressSpace<'a> {
         Ok(())
     }
 
+    /// As many of these bytes as can be loaded from, which may be none.
+    #[inline(always)]
+    pub(crate) fn window(&self, at: VirtAddr, len: u64) -> Window<'a> {
+        match self.shortcuts.window(at.0, len) {
+            Some(window) => window,
+            None if self.view.is_mapped() => self.window_slowly(at, len),
+            None => Window::EMPTY,
+        }
+    }
+
     #[inline(never)]
-    fn word_slowly<W: Word>(&self, at: VirtAddr) -> Result<W, ReadError> {
+    fn window_slowly(&self, at: VirtAddr, len: u64) -> Window<'a> {
+        let in_page = len.min(PAGE_SIZE - at.page_offset());
+        self.translate(at)
+            .ok()
+            .and_then(|at| self.view.window(at, in_page))
+            .unwrap_or(Window::EMPTY)
+    }
+
+    #[inline(never)]
+    pub(crate) fn word_slowly<W: Word>(&self, at: VirtAddr) -> Result<W, ReadError> {
         if at.page_offset() + size_of::<W>() as u64 > PAGE_SIZE {
             return assemble(|bytes| self.read(at, bytes));
         }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::marker::PhantomData;
 
 use crate::{PAGE_SIZE, PhysAddr};
 
@@ -88,20 +89,57 @@ impl<'a> ChunkCache<'a> {
         self.chunks[number as usize % SLOTS].set(Some(chunk));
     }
 
-    /// Loads a word in one instruction, if it lies in one loadable page of a known chunk.
+    /// Up to a page of bytes, if all of them are loadable in a known chunk.
+    #[inline(always)]
+    pub fn window(&self, address: u64, len: u64) -> Option<Window<'a>> {
+        let chunk = self.get(address)?;
+        let (offset, last) =
+            (address % CHUNK_SIZE, address % CHUNK_SIZE + len.wrapping_sub(1) % PAGE_SIZE);
+        let is_loadable = last < CHUNK_SIZE
+            && chunk.loadable.contains(PhysAddr(offset))
+            && chunk.loadable.contains(PhysAddr(last));
+        is_loadable.then(|| Window {
+            start: chunk.base.wrapping_add(offset as usize),
+            len: last + 1 - offset,
+            chunk: PhantomData,
+        })
+    }
+
     #[inline(always)]
     pub fn load<W: Word>(&self, address: u64) -> Option<W> {
+        self.window(address, size_of::<W>() as u64)?.load(0)
+    }
+}
+
+/// Bytes that lie in loadable pages.
+#[derive(Clone, Copy)]
+pub(crate) struct Window<'a> {
+    start: *const u8,
+    len: u64,
+    chunk: PhantomData<Chunk<'a>>,
+}
+
+impl Window<'_> {
+    pub const EMPTY: Self = Self { start: std::ptr::null(), len: 0, chunk: PhantomData };
+
+    /// Where it lies in this process.
+    #[inline(always)]
+    pub fn addresses(self) -> std::ops::Range<usize> {
+        self.start.addr()..self.start.addr() + self.len as usize
+    }
+
+    /// Loads a word in one instruction, if it lies in the window.
+    #[inline(always)]
+    pub fn load<W: Word>(self, offset: u64) -> Option<W> {
         // An image's segments can lie at any offset in its file.
         #[repr(C, packed)]
         struct Unaligned<W>(W);
 
-        let chunk = self.get(address)?;
-        let at = PhysAddr(address);
-        if at.page_offset() + size_of::<W>() as u64 > PAGE_SIZE || !chunk.loadable.contains(at) {
+        if offset.saturating_add(size_of::<W>() as u64) > self.len {
             return None;
         }
-        let place = chunk.base.wrapping_add((address % CHUNK_SIZE) as usize);
-        // SAFETY: the word lies in a page that `Chunk::new` was promised is readable, and any bytes
+        let place = self.start.wrapping_add(offset as usize);
+        // SAFETY: the word lies in pages that `Chunk::new` was promised are readable, and any bytes
         // are a valid `Word`. The load is volatile because the guest writes at any time.
         Some(unsafe { place.cast::<Unaligned<W>>().read_volatile() }.0.little_endian())
     }

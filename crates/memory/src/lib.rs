@@ -9,7 +9,9 @@ mod buffer;
 mod chunk;
 mod error;
 mod plan;
+mod record;
 mod source;
+mod trail;
 mod view;
 pub mod x86_64;
 
@@ -19,6 +21,7 @@ pub use buffer::Buffer;
 pub use chunk::{CHUNK_SIZE, Chunk, PageSet, Word};
 pub use error::{ReadError, SourceLost};
 pub use plan::ReadPlan;
+pub use record::Record;
 pub use source::{
     Access, BatchedMemory, MappedMemory, PhysicalMemory, Piece, Presence, Registers, RunState,
     Source,

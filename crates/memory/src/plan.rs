@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
+use crate::trail::Trail;
 use crate::{BatchedMemory, PAGE_SIZE, PhysAddr, PhysicalMemory, Piece, ReadError};
 
 /// A read that was not foreseen fetches this much, since a structure's fields lie close.
@@ -19,9 +20,11 @@ const MAX_UNFORESEEN: usize = 256 << 10;
 const MAX_BYTES: usize = 64 << 20;
 const MAX_PAGES: usize = 1 << 20;
 
-/// The places that one recurring job reads. A mapped source leaves it empty.
+/// The places that one recurring job reads.
 #[derive(Default)]
 pub struct ReadPlan {
+    /// All that a mapped source needs.
+    pub(crate) trail: Trail,
     spans: Vec<Span>,
     by_page: HashMap<PhysAddr, usize>,
     /// The span that served the last read. A repeated job next wants it or its successor.

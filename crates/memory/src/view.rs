@@ -2,7 +2,8 @@
 
 use std::cell::RefCell;
 
-use crate::chunk::{ChunkCache, assemble};
+use crate::chunk::{ChunkCache, Window, assemble};
+use crate::trail::Trail;
 use crate::{
     Access, CHUNK_SIZE, Chunk, MappedMemory, PAGE_SIZE, PhysAddr, PhysicalMemory, ReadError,
     ReadPlan, Word,
@@ -19,7 +20,7 @@ pub struct View<'a> {
 }
 
 enum Path<'a> {
-    Mapped(&'a dyn MappedMemory),
+    Mapped(&'a dyn MappedMemory, &'a Trail),
     Planned(RefCell<&'a mut ReadPlan>),
 }
 
@@ -27,7 +28,10 @@ impl<'a> View<'a> {
     /// Starts a look. A job that recurs brings the same `plan` each time.
     pub fn new(memory: &'a dyn PhysicalMemory, plan: &'a mut ReadPlan) -> Self {
         let path = match memory.access() {
-            Access::Mapped(mapped) => Path::Mapped(mapped),
+            Access::Mapped(mapped) => {
+                plan.trail.rewind();
+                Path::Mapped(mapped, &plan.trail)
+            }
             Access::Batched(batched) => {
                 plan.refetch(batched);
                 Path::Planned(RefCell::new(plan))
@@ -38,7 +42,7 @@ impl<'a> View<'a> {
 
     /// Whether a read is a load, and so costs next to nothing.
     pub fn is_mapped(&self) -> bool {
-        matches!(self.path, Path::Mapped(_))
+        matches!(self.path, Path::Mapped(..))
     }
 
     /// Reads an integer.
@@ -58,16 +62,29 @@ impl<'a> View<'a> {
         match &self.path {
             Path::Planned(_) if into.is_empty() => Ok(()),
             Path::Planned(plan) => plan.borrow_mut().read(self.memory, at, into),
-            Path::Mapped(_) => self
+            Path::Mapped(..) => self
                 .chunk(at)
                 .and_then(|_| self.copy(at, into))
                 .map_or_else(|| self.memory.read(at, into), Ok),
         }
     }
 
+    /// Notes that a record is being read, and has the next ones fetched.
+    #[inline(always)]
+    pub(crate) fn step(&self, window: Window<'_>) {
+        if let Path::Mapped(_, trail) = self.path {
+            trail.step(window);
+        }
+    }
+
+    /// Up to a page of bytes, if all of them can be loaded.
+    pub(crate) fn window(&self, at: PhysAddr, len: u64) -> Option<Window<'a>> {
+        self.chunk(at).and_then(|_| self.chunks.window(at.0, len))
+    }
+
     /// The mapped chunk that holds an address.
     pub(crate) fn chunk(&self, at: PhysAddr) -> Option<Chunk<'a>> {
-        let Path::Mapped(mapped) = self.path else { return None };
+        let Path::Mapped(mapped, _) = self.path else { return None };
         let ask = || {
             mapped.chunk(at - at.0 % CHUNK_SIZE).inspect(|&chunk| self.chunks.insert(at.0, chunk))
         };

@@ -7,14 +7,14 @@ mod mm;
 mod pid_table;
 mod process;
 
-use exoscope_memory::{ReadError, VirtAddr};
+use exoscope_memory::{ReadError, Record, VirtAddr};
 use exoscope_types::{Flag, Integer};
 
 pub use self::activity::Activity;
 pub use self::census::{Census, ProcessTable, Sighting};
 pub use self::process::{Process, ProcessState};
 use crate::kernel::{Layout, Lazy};
-use crate::list::ListLayout;
+use crate::list::{EmbeddedList, ListLayout};
 use crate::{GuestText, Kernel, Look, Missing, Walk};
 
 /// The most tasks that one walk reads.
@@ -126,20 +126,25 @@ impl<'a> Look<'a> {
 impl Tasks<'_, '_> {
     /// The processes on the task list.
     pub fn list(&self) -> Walk<TaskId> {
-        self.walk(|task| self.id(task))
+        self.walk(
+            &self.id_list(),
+            #[inline(always)]
+            |task| self.id_of(task),
+        )
     }
 
     /// The ids and names of the processes on the task list.
     pub fn names(&self) -> Walk<ProcessName> {
-        self.walk(|task| self.name(task))
+        self.walk(
+            &self.name_list(),
+            #[inline(always)]
+            |task| self.name_of(task),
+        )
     }
 
     /// One task's id and name.
-    #[inline(always)]
     pub fn name(&self, task: VirtAddr) -> Result<ProcessName, ReadError> {
-        let (space, name) = (&self.look.space, task + self.layout.name);
-        let pid = self.look.integer(task, self.layout.pid)? as u32;
-        Ok(ProcessName { pid, name: [space.word(name)?, space.word(name + 8)?] })
+        self.name_of(&self.look.space.record(task, &self.name_list().fields))
     }
 
     /// Whether a task that was seen earlier is still there and has not been reaped.
@@ -158,26 +163,52 @@ impl Tasks<'_, '_> {
             || self.id(task)?.in_exec)
     }
 
+    fn id(&self, task: VirtAddr) -> Result<TaskId, ReadError> {
+        self.id_of(&self.look.space.record(task, &self.id_list().fields))
+    }
+
+    fn name_list(&self) -> EmbeddedList {
+        let TaskLayout { list, link, pid, name, .. } = self.layout;
+        list.embedded(link, &[pid.offset, name, name + 8])
+    }
+
     #[inline(always)]
-    fn id(&self, address: VirtAddr) -> Result<TaskId, ReadError> {
+    fn name_of(&self, task: &Record<'_, '_>) -> Result<ProcessName, ReadError> {
+        let pid = self.look.field(task, self.layout.pid)? as u32;
+        Ok(ProcessName {
+            pid,
+            name: [task.word(self.layout.name)?, task.word(self.layout.name + 8)?],
+        })
+    }
+
+    fn id_list(&self) -> EmbeddedList {
+        let TaskLayout { list, link, pid, start_time, execs, in_exec, .. } = self.layout;
+        list.embedded(link, &[pid.offset, start_time.offset, execs.offset, in_exec.offset])
+    }
+
+    #[inline(always)]
+    fn id_of(&self, task: &Record<'_, '_>) -> Result<TaskId, ReadError> {
         let (look, layout) = (self.look, &self.layout);
         Ok(TaskId {
-            address,
-            pid: look.integer(address, layout.pid)? as u32,
-            start_time: look.integer(address, layout.start_time)?,
-            execs: look.integer(address, layout.execs)?,
-            in_exec: look.space.word::<u8>(address + layout.in_exec.offset)? & layout.in_exec.mask
-                != 0,
+            address: task.address,
+            pid: look.field(task, layout.pid)? as u32,
+            start_time: look.field(task, layout.start_time)?,
+            execs: look.field(task, layout.execs)?,
+            in_exec: task.word::<u8>(layout.in_exec.offset)? & layout.in_exec.mask != 0,
         })
     }
 
     #[inline(always)]
-    fn walk<T>(&self, read: impl FnMut(VirtAddr) -> Result<T, ReadError>) -> Walk<T> {
-        let TaskLayout { init_task, list, link, .. } = self.layout;
-        Walk::gather(|items| {
-            items.reserve(1024);
-            list.walk(self.look, init_task + link, link, MAX_TASKS, items, read)
-        })
+    fn walk<T>(
+        &self,
+        list: &EmbeddedList,
+        read: impl FnMut(&Record<'_, '_>) -> Result<T, ReadError>,
+    ) -> Walk<T> {
+        let mut items = Vec::with_capacity(1024);
+        let damage = list
+            .walk(self.look, self.layout.init_task + self.layout.link, MAX_TASKS, &mut items, read)
+            .err();
+        Walk { items, damage }
     }
 
     fn layout<L: Layout>(&self, which: impl FnOnce(&Layouts) -> &Lazy<L>) -> Result<&L, Missing> {
