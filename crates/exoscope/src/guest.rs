@@ -2,7 +2,9 @@ use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
 use exoscope_detect::Report;
-use exoscope_linux::{GuestText, Kernel, LookError, Module, Process, ProcessName, Search, attach};
+use exoscope_linux::{
+    GuestText, Kernel, LookError, Module, Process, ProcessName, Search, attach, doubt_of_life,
+};
 use exoscope_memory::ReadPlan;
 use exoscope_sources::Opened;
 
@@ -27,8 +29,7 @@ impl Guest {
     /// Opens a target and finds its kernel.
     pub fn open(target: impl AsRef<OsStr>) -> Result<Self> {
         let (opened, target) = open(target.as_ref())?;
-        let kernel = attach(&opened.source, Search::Thorough)
-            .map_err(|error| Problem::from(error).at(&target))?;
+        let kernel = find_kernel(&opened).map_err(|problem| problem.at(&target))?;
         Ok(Self {
             target,
             opened,
@@ -92,8 +93,9 @@ impl Guest {
         self.ask(|guest| listing::modules(&guest.opened.source, &guest.kernel, &mut guest.plan))
     }
 
-    /// Runs every check once. It takes some tenths of a second longer if it has to confirm a finding.
+    /// Runs every check once. It takes longer, up to a few seconds, if it has to confirm a finding.
     pub fn check(&mut self) -> Result<Report> {
+        self.opened.find_writer();
         self.ask(|guest| {
             listing::look(&guest.opened.source, &guest.kernel, &mut ReadPlan::default(), |_| ())?;
             Ok(Ok(exoscope_detect::inspect(&guest.opened.source, &guest.kernel)?))
@@ -103,7 +105,7 @@ impl Guest {
     fn ask<T>(&mut self, question: impl Fn(&mut Self) -> listing::Answer<T>) -> Result<T> {
         let answer = self.check_presence().and_then(|()| match question(self) {
             Err(LookError::Replaced) => {
-                self.kernel = attach(&self.opened.source, Search::Thorough)?;
+                self.kernel = find_kernel(&self.opened)?;
                 Ok(question(self)??)
             }
             answer => Ok(answer??),
@@ -119,6 +121,12 @@ impl Guest {
         }
         Ok(())
     }
+}
+
+fn find_kernel(opened: &Opened) -> std::result::Result<Kernel, Problem> {
+    let mut kernel = attach(&opened.source, Search::Thorough)?;
+    kernel.warnings.extend(doubt_of_life(&opened.source, &kernel));
+    Ok(kernel)
 }
 
 /// Opens a target, and returns with it the name by which errors know it.

@@ -1,10 +1,12 @@
 //! Listings of a guest that may be changing. A look that is torn is taken again.
 
+use std::collections::HashSet;
 use std::thread;
 use std::time::Duration;
 
 use exoscope_linux::{
-    Kernel, Look, LookError, Missing, Module, ModuleState, Process, ProcessName, TaskId, Tasks,
+    Kernel, Look, LookError, Missing, Module, ModuleState, ModuleTable, Process, ProcessName,
+    ProcessTable, TaskId, Tasks,
 };
 use exoscope_memory::{ReadPlan, Source};
 
@@ -43,23 +45,40 @@ pub(crate) fn look<T>(
         .ok_or(LookError::Replaced)
 }
 
-/// Looks until there is no warning. Of those that never stop, only the last look's are given.
+/// What one look gave.
+struct Draft<T> {
+    listing: Listing<T>,
+    /// Whether a table that has every row was read to its end.
+    is_complete: bool,
+}
+
+/// Looks until there is no warning. On a busy guest each look may be torn somewhere else, so a
+/// complete listing keeps only the warnings that every look gave.
 #[inline]
 fn settle<T>(
     source: &Source,
     kernel: &Kernel,
     plan: &mut ReadPlan,
-    job: impl Fn(&Look<'_>) -> Result<Listing<T>, Missing>,
+    job: impl Fn(&Look<'_>) -> Result<Draft<T>, Missing>,
 ) -> Answer<Listing<T>> {
-    let mut listing = look(source, kernel, plan, &job)?;
-    for wait in RETRIES {
-        if listing.as_ref().map_or(true, |listing| listing.warnings.is_empty()) {
-            break;
+    let mut standing: Option<HashSet<String>> = None;
+    let mut retries = RETRIES.into_iter();
+    loop {
+        let Draft { mut listing, is_complete } = match look(source, kernel, plan, &job)? {
+            Ok(draft) => draft,
+            Err(missing) => return Ok(Err(missing)),
+        };
+        let stands =
+            |warning: &String| standing.as_ref().is_none_or(|earlier| earlier.contains(warning));
+        if is_complete {
+            listing.warnings.retain(stands);
         }
-        thread::sleep(wait);
-        listing = look(source, kernel, plan, &job)?;
+        match retries.next() {
+            Some(wait) if !listing.warnings.is_empty() => thread::sleep(wait),
+            _ => return Ok(Ok(listing)),
+        }
+        standing = Some(listing.warnings.into_iter().collect());
     }
-    Ok(listing)
 }
 
 pub(crate) fn names(
@@ -70,7 +89,10 @@ pub(crate) fn names(
     settle(source, kernel, plan, |look| {
         let walk = look.tasks()?.names();
         let warnings = Vec::from_iter(walk.damage.map(|damage| damage.in_table("the task list")));
-        Ok(Listing { rows: walk.items, warnings })
+        Ok(Draft {
+            is_complete: walk.damage.is_none(),
+            listing: Listing { rows: walk.items, warnings },
+        })
     })
 }
 
@@ -82,17 +104,18 @@ pub(crate) fn processes(
 ) -> Answer<Listing<Process>> {
     let found = settle(source, kernel, plan, |look| find_tasks(&look.tasks()?, with_threads))?;
     look(source, kernel, &mut ReadPlan::default(), |look| {
-        let (Listing { rows: found, warnings }, tasks) = (found?, look.tasks()?);
+        let (Listing { rows: found, mut warnings }, tasks) = (found?, look.tasks()?);
         let mut rows = Vec::with_capacity(found.len());
         for task in found {
             rows.extend(tasks.describe(task)?.map(|(_, process)| process));
         }
+        warnings.extend(tasks.command_line_warning());
         rows.sort_by_key(|process| (process.pid, process.tid));
         Ok(Listing { rows, warnings })
     })
 }
 
-fn find_tasks(tasks: &Tasks<'_, '_>, with_threads: bool) -> Result<Listing<TaskId>, Missing> {
+fn find_tasks(tasks: &Tasks<'_, '_>, with_threads: bool) -> Result<Draft<TaskId>, Missing> {
     let census = tasks.census()?;
     let mut warnings: Vec<String> =
         census.damage.iter().map(|&(table, damage)| damage.in_table(table)).collect();
@@ -116,7 +139,9 @@ fn find_tasks(tasks: &Tasks<'_, '_>, with_threads: bool) -> Result<Listing<TaskI
             );
         }
     }
-    Ok(Listing { rows, warnings })
+    let is_complete =
+        census.is_whole(ProcessTable::TaskList) || census.is_whole(ProcessTable::PidTable);
+    Ok(Draft { listing: Listing { rows, warnings }, is_complete })
 }
 
 pub(crate) fn modules(
@@ -141,6 +166,7 @@ pub(crate) fn modules(
             }
             rows.push(module.clone());
         }
-        Ok(Listing { rows, warnings })
+        let is_complete = census.damage.iter().all(|&(table, _)| table != ModuleTable::List);
+        Ok(Draft { listing: Listing { rows, warnings }, is_complete })
     })
 }

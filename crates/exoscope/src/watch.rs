@@ -1,5 +1,4 @@
 use std::ffi::OsStr;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use exoscope_detect::{Event, Watcher};
@@ -56,10 +55,7 @@ impl Watch {
     /// Opens a target. Its guest need not have booted yet.
     pub fn open(target: impl AsRef<OsStr>, options: &WatchOptions) -> Result<Self> {
         let (mut opened, name) = guest::open(target.as_ref())?;
-        // Only its writer tells the RAM file of a guest that is booting from a useless image.
-        if opened.source.presence.is_none() {
-            opened.source.presence = exoscope_sources::writer_of(Path::new(target.as_ref()));
-        }
+        opened.find_writer();
         let interval = options.interval.min(LONGEST_INTERVAL);
         let watcher = Watcher::new(opened.source, interval, options.boot_timeout);
         Ok(Self {

@@ -24,13 +24,6 @@ pub enum Missing {
     Mechanism(&'static str),
 }
 
-impl Missing {
-    /// Whether what is missing is every type, without which hardly anything can be read.
-    pub fn is_all_types(&self) -> bool {
-        matches!(self, Self::Btf | Self::SoundBtf(_) | Self::ReadableBtf(_))
-    }
-}
-
 /// Why a structure could not be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unreadable {

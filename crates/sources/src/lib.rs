@@ -9,10 +9,12 @@ mod qemu;
 mod ram;
 mod target;
 
+use std::path::PathBuf;
+
 use exoscope_memory::Source;
 
 pub use error::{OpenError, OpenErrorKind};
-pub use target::{Discovered, discover, open, writer_of};
+pub use target::{Discovered, discover, open};
 
 /// A target that has been opened.
 pub struct Opened {
@@ -24,6 +26,19 @@ pub struct Opened {
     pub uuid: Option<String>,
     /// How it is read, for people.
     pub description: String,
+    /// The file that was opened, until its writer has been looked for.
+    file: Option<PathBuf>,
+}
+
+impl Opened {
+    /// Makes a file a live source if it is the RAM of a running guest, which may be booting or may
+    /// go away. This reads the host's whole list of processes, so it is left to those who need it.
+    pub fn find_writer(&mut self) {
+        let Some(file) = self.file.take() else { return };
+        let writer = qemu::processes().into_iter().find(|process| process.holds_open(&file));
+        self.source.presence =
+            writer.and_then(|writer| Some(Box::new(writer.presence().ok()?) as _));
+    }
 }
 
 #[cfg(test)]

@@ -4,8 +4,6 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use exoscope_memory::Presence;
-
 use crate::qemu::{self, QemuProcess};
 use crate::{OpenError, Opened, image};
 
@@ -37,12 +35,6 @@ impl Discovered {
 /// The guests that run on this host.
 pub fn discover() -> Vec<Discovered> {
     qemu::processes().iter().map(QemuProcess::discovered).collect()
-}
-
-/// The running guest, if any, whose RAM is this file.
-pub fn writer_of(file: &Path) -> Option<Box<dyn Presence>> {
-    let writer = qemu::processes().into_iter().find(|process| process.maps_file(file))?;
-    Some(Box::new(writer.presence().ok()?))
 }
 
 /// Opens a target in any of its forms.

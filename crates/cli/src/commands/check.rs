@@ -31,7 +31,7 @@ pub fn run(target: &Target, format: Format) -> Result<Status, Failure> {
                     "cannot check all of \"{}\", so it may not be clean",
                     escaped(guest.name())
                 ),
-                "see the warnings; if the image is whole and was taken of a paused guest, treat the damage as suspect",
+                "see the warnings; damage that lasts, in a running guest or a whole dump, is itself suspect",
             ));
         }
         guest.ensure_whole()?;

@@ -26,6 +26,7 @@ fn each_mark_is_found_and_cleared(kernel: Kernel) -> Result {
         "init_task",
         "init_pid_ns",
         "modules",
+        "mod_tree",
         "sys_call_table",
         "idt_table",
         "irq_entries_start",
@@ -43,7 +44,7 @@ fn each_mark_is_found_and_cleared(kernel: Kernel) -> Result {
     assert_eq!(run("check", guest.name()).status, Some(0));
     scene.watching.stop()?;
     let count = |kind| scene.watching.of_kind(kind).len();
-    assert_eq!([count("finding"), count("cleared"), count("module-unload")], [15, 15, 1]);
+    assert_eq!([count("finding"), count("cleared"), count("module-unload")], [16, 16, 4]);
     assert!(!guest.events()?.contains(&"STOP".into()));
     Ok(())
 }
@@ -113,6 +114,17 @@ impl Scene<'_> {
         let edit = self.memory.hide_module("nls_utf8", &[ModuleTable::List, ModuleTable::Sysfs])?;
         self.expect(edit, fields("the module list and sysfs"))?;
 
+        // Only a watcher that saw it before knows of a module that is in no table.
+        self.guest.run("rmmod dummy nls_cp850 nls_cp852")?;
+        let edit = self.memory.hide_module(
+            "nls_utf8",
+            &[ModuleTable::List, ModuleTable::Sysfs, ModuleTable::AddressTree],
+        )?;
+        self.expect_from_watch(
+            edit,
+            &fields("the module list, sysfs and the module address tree"),
+        )?;
+
         // `/proc/modules` leaves out a module whose state is MODULE_STATE_UNFORMED.
         let state = self.memory.module("nls_utf8")? + self.memory.offset("module", "state")?;
         let edit = self.memory.write(&[(state, self.memory.read(state)? | 3)])?;
@@ -125,7 +137,7 @@ impl Scene<'_> {
         for (target, name) in [
             (self.memory.symbol("__x64_sys_getpid")?, "__x64_sys_getpid"),
             (self.memory.symbol("__x64_sys_swapoff")? + 5, "__x64_sys_swapoff+0x5"),
-            (module + 16, "module nls_cp852+0x10"),
+            (module + 16, "module nls_utf8+0x10"),
         ] {
             let fields = json!({
                 "check": "syscall-table", "number": SWAPOFF, "call": "swapoff", "expected": "__x64_sys_swapoff",

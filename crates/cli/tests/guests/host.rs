@@ -6,6 +6,7 @@
 use std::process::Command;
 
 use exoscope_lab::{Kernel, Machine, Monitor, Ram};
+use rustix::process::{getgid, getuid};
 use serde_json::json;
 
 use crate::support::{Outcome, PROGRAM, Result, Watching, run};
@@ -18,14 +19,30 @@ fn alone(test: impl FnOnce() -> Result) -> Result {
     if std::env::var_os(INSIDE).is_some() {
         return test();
     }
-    let mut again = Command::new("unshare");
-    if !rustix::process::geteuid().is_root() {
-        again.arg("--map-root-user");
+    const NAMESPACE: [&str; 4] = ["unshare", "--pid", "--kill-child", "--mount-proc"];
+    let works = |extra: &[&str]| {
+        Command::new("env")
+            .args(NAMESPACE)
+            .args(extra)
+            .arg("true")
+            .output()
+            .is_ok_and(|probe| probe.status.success())
+    };
+    let mut again = Command::new("env");
+    if works(&[]) {
+        again.args(NAMESPACE);
+    } else if works(&["--map-root-user"]) {
+        again.args(NAMESPACE).arg("--map-root-user");
+    } else {
+        // Ubuntu lets only root make one. The test itself still runs as this user.
+        again.args(["sudo", "--preserve-env"]).args(NAMESPACE);
+        again.args([
+            format!("--setuid={}", getuid().as_raw()),
+            format!("--setgid={}", getgid().as_raw()),
+        ]);
     }
-    again.args(["--pid", "--kill-child", "--mount-proc"]).arg(std::env::current_exe()?);
-    let outcome = Outcome::of(
-        again.args(["--exact", std::thread::current().name().unwrap()]).env(INSIDE, "1"),
-    );
+    again.arg(std::env::current_exe()?).args(["--exact", std::thread::current().name().unwrap()]);
+    let outcome = Outcome::of(again.env(INSIDE, "1"));
     assert!(outcome.stdout.contains(" 1 passed;"), "{}{}", outcome.stdout, outcome.stderr);
     Ok(())
 }

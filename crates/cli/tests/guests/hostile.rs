@@ -108,6 +108,41 @@ fn a_hostile_name_stays_one_harmless_row() -> Result {
     Ok(())
 }
 
+#[test]
+fn arguments_that_many_processes_share_are_not_copied_without_bound() -> Result {
+    let guest = Machine::new(Kernel::V6_12).boot()?;
+    guest.run("workload idle 200 long $(printf %070000d 0)")?;
+    let listing = run("ps --json", guest.name());
+    let rows = listing.rows();
+    let lengths: Vec<usize> = rows
+        .iter()
+        .filter(|row| row["name"] == "long")
+        .map(|row| row["cmdline"].as_str().unwrap().len())
+        .collect();
+    assert_eq!((lengths.len(), lengths[0], lengths[199]), (200, 64 << 10, 256));
+    assert!(listing.stdout.len() < 9 << 20 && listing.stderr.contains("exceed 8 MiB"));
+    Ok(())
+}
+
+#[test]
+fn a_member_that_was_erased_from_btf_is_named_and_is_not_called_clean() -> Result {
+    let guest = Machine::new(Kernel::V6_12).boot()?;
+    let path = guest.dump_raw(384)?;
+    let image = File::options().read(true).write(true).open(&path)?;
+    let memory = guest.memory()?;
+    let start = memory.physical(memory.symbol("__start_BTF")?)?;
+    let mut btf = vec![0; (memory.symbol("__stop_BTF")? - memory.symbol("__start_BTF")?) as usize];
+    image.read_exact_at(&mut btf, start)?;
+    let name = btf.windows(11).position(|bytes| bytes == b"\0pid_links\0").unwrap();
+    image.write_all_at(b"x", start + name as u64 + 1)?;
+
+    let check = run("check", &path);
+    check.assert_error("may not be clean");
+    assert!(check.stderr.contains("task_struct.pid_links"), "{check:?}");
+    run("modules --json", &path).clean_rows();
+    Ok(())
+}
+
 /// Seeded damage to what a real kernel says of itself, and to the structures that are walked.
 fn survive_forgeries(rounds: usize) -> Result {
     let guest = Machine::new(Kernel::V6_12).boot()?;

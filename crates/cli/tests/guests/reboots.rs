@@ -1,5 +1,9 @@
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
 use exoscope_lab::{Guest, Kernel, Machine, Monitor, ProcessTable, Ram};
 use rustix::process::Signal;
+use serde_json::json;
 
 use crate::oracle::assert_tasks;
 use crate::support::{Result, Watching, on_each_kernel, qmp, run};
@@ -70,4 +74,41 @@ fn one_that_the_watcher_slept_through_is_noticed_and_clears_its_findings() -> Re
     assert_eq!(watching.next("cleared")?["id"], finding["id"]);
     watching.next("attached")?;
     watching.sync(&guest)
+}
+
+#[test]
+fn a_kernel_that_the_next_boot_overwrites_gives_no_finding() -> Result {
+    let guest = Machine { monitor: Monitor::None, ..Machine::new(Kernel::V6_12) }.boot()?;
+    // What the next boot does to the last one's IDT, on a machine that stands in its firmware.
+    let memory = guest.memory()?;
+    let idt = memory.physical(memory.symbol("idt_table")?)?;
+    guest.qmp("stop", json!({}))?;
+    guest.qmp("system_reset", json!({}))?;
+    memory.write_physical(idt, &[0xff; 4096])?;
+    for target in [guest.name().into(), guest.ram_file()] {
+        let check = run("check --json", target);
+        check.assert_error("may not be clean");
+        assert!(check.stdout.is_empty() && check.stderr.contains("256 unconfirmed"), "{check:?}");
+    }
+    assert!(run("ps", guest.name()).stderr.contains("clock stands still"));
+
+    let mut watching = Watching::attached(guest.name())?;
+    guest.qmp("cont", json!({}))?;
+    let name = guest.name().to_owned();
+    let booted = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !booted.load(Ordering::Relaxed) {
+                let check = run("check", &name);
+                assert_ne!(check.status, Some(1), "{check:?}");
+            }
+        });
+        let outcome = guest.wait_for_shell();
+        booted.store(true, Ordering::Relaxed);
+        outcome
+    })?;
+    watching.next("rebooted")?;
+    watching.next("attached")?;
+    assert_eq!(watching.of_kind("finding").len(), 0);
+    Ok(())
 }

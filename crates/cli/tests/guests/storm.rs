@@ -1,7 +1,7 @@
 use exoscope::{Event, Process, Watch, WatchOptions};
 use exoscope_lab::{Kernel, MODULES, Machine, Ram};
 
-use crate::support::{Result, on_each_kernel};
+use crate::support::{Result, on_each_kernel, run};
 
 const NAMES: [&str; 6] = ["init", "workload", "storm", "true", "insmod", "rmmod"];
 const COMMANDS: [&str; 5] =
@@ -41,6 +41,11 @@ fn weather(kernel: Kernel, ram: Ram, sweeps: u32) -> Result {
             }
         }
         done += 1;
+        if done % 2000 == 0 {
+            for words in ["ps --threads", "modules", "check"] {
+                run(&format!("{words} --json"), guest.name()).clean_rows();
+            }
+        }
     }
 
     // The guest cannot list what has exited, but it knows its pids, and what it may have run.

@@ -1,17 +1,29 @@
 //! A module that is missing from the module list, sysfs or the module address tree.
 
-use exoscope_linux::{Look, ModuleSighting, ModuleTable, Unreadable};
+use exoscope_linux::{Look, Module, ModuleSighting, ModuleTable, Unreadable};
 use exoscope_memory::VirtAddr;
+use foldhash::HashSet;
 
 use super::{Check, Observation, gaps, series};
 use crate::{CheckName, Finding};
 
 #[derive(Default)]
-pub(super) struct HiddenModule;
+pub(super) struct HiddenModule {
+    /// Those seen last time. One that leaves every table, yet is still in use, is hidden too.
+    known: Vec<Module>,
+}
 
 impl Check for HiddenModule {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
-        let census = look.modules()?.census();
+        let modules = look.modules()?;
+        let mut census = modules.census();
+        let seen: HashSet<u64> = census.modules.iter().map(|seen| seen.module.address).collect();
+        let vanished = self
+            .known
+            .drain(..)
+            .filter(|module| !seen.contains(&module.address) && modules.is_live(module));
+        census.modules.extend(vanished.map(ModuleSighting::nowhere));
+        self.known.extend(census.modules.iter().map(|seen| seen.module.clone()));
         let suspects = census.modules.iter().filter_map(|sighting| {
             let missing = census.missing_from(sighting);
             (!missing.is_empty()).then(|| hidden(look, sighting, &missing))

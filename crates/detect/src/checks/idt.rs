@@ -3,7 +3,8 @@
 use exoscope_linux::x86::{Gate, Idt};
 use exoscope_linux::{Look, Missing, Unreadable};
 
-use super::{Check, Observation, place};
+use super::places::Places;
+use super::{Check, Observation};
 use crate::{CheckName, Finding};
 
 const KERNEL_CODE_SEGMENT: u16 = 0x10;
@@ -80,15 +81,20 @@ impl Check for IdtGates {
         };
         let gates = idt.gates(look)?;
         // With FRED, the processor takes events without an IDT, and Linux never fills it in.
-        if self.idt.is_none() && !gates[FIRST_EXTERNAL.into()..].iter().any(|gate| gate.present) {
+        if self.idt.is_none()
+            && !gates[FIRST_EXTERNAL.into()..].iter().any(|gate| gate.present)
+            && look.kernel.symbols.address("asm_fred_entrypoint_user").is_some()
+        {
             return Err(Missing::Mechanism("its IDT").into());
         }
         self.idt = Some(idt);
         self.accepted.resize(gates.len(), None);
-        let mut observation = Observation::default();
+        let (mut observation, places) = (Observation::default(), Places::new(look));
         for ((vector, gate), accepted) in (0..=u8::MAX).zip(gates).zip(&mut self.accepted) {
-            match (*accepted != Some(gate)).then(|| fault(look, vector, gate)).flatten() {
-                Some(fault) => observation.suspects.push(tampered(look, idt, vector, gate, &fault)),
+            match (*accepted != Some(gate)).then(|| fault(&places, vector, gate)).flatten() {
+                Some(fault) => {
+                    observation.suspects.push(tampered(&places, idt, vector, gate, &fault))
+                }
                 None => *accepted = Some(gate),
             }
         }
@@ -96,11 +102,11 @@ impl Check for IdtGates {
     }
 }
 
-fn fault(look: &Look<'_>, vector: u8, gate: Gate) -> Option<String> {
+fn fault(places: &Places<'_, '_>, vector: u8, gate: Gate) -> Option<String> {
     if !gate.present {
         Some("is switched off".into())
-    } else if !has_right_handler(look, vector, gate) {
-        Some(format!("is redirected to {}", place(look, gate.handler)))
+    } else if !has_right_handler(places.look, vector, gate) {
+        Some(format!("is redirected to {}", places.name(gate.handler)))
     } else if gate.selector != KERNEL_CODE_SEGMENT {
         Some(format!("runs in the code segment {:#x}", gate.selector))
     } else if gate.open_to_users && !OPEN_TO_USERS.contains(&vector) {
@@ -144,9 +150,9 @@ fn pushes(look: &Look<'_>, gate: Gate, vector: u8) -> bool {
         && code.strip_prefix(&ENDBR64).unwrap_or(&code).starts_with(&[PUSH_BYTE, vector])
 }
 
-fn tampered(look: &Look<'_>, idt: Idt, vector: u8, gate: Gate, fault: &str) -> Finding {
+fn tampered(places: &Places<'_, '_>, idt: Idt, vector: u8, gate: Gate, fault: &str) -> Finding {
     let address = idt.address + u64::from(vector) * Idt::GATE_SIZE;
-    let target = place(look, gate.handler);
+    let (look, target) = (places.look, places.name(gate.handler));
     let expected =
         entry_points(vector).iter().find(|name| look.kernel.symbols.address(name).is_some());
     let expected = expected.copied().unwrap_or("the kernel's own stub for this vector");

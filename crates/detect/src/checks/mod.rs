@@ -3,12 +3,13 @@
 mod hidden_module;
 mod hidden_process;
 mod idt;
+mod places;
 mod syscall_table;
 
 use std::fmt::Display;
 
-use exoscope_linux::{Damage, Kernel, Look, LookError, Missing, Symbol, Unreadable};
-use exoscope_memory::{ReadPlan, Source, VirtAddr};
+use exoscope_linux::{Damage, Kernel, Look, LookError, Missing, Unreadable};
+use exoscope_memory::{ReadPlan, Source};
 
 use crate::{CheckName, Finding};
 
@@ -87,20 +88,5 @@ fn series(items: impl IntoIterator<Item = impl Display>) -> String {
         None => "none".into(),
         Some((only, [])) => only.clone(),
         Some((last, rest)) => format!("{} and {last}", rest.join(", ")),
-    }
-}
-
-/// Whose code an address is.
-fn place(look: &Look<'_>, at: VirtAddr) -> String {
-    let symbols = &look.kernel.symbols;
-    // kallsyms puts the most telling alias first, except for a system call's entry point.
-    let rank = |alias: &Symbol| !alias.name.as_bytes().starts_with(b"__x64_");
-    match symbols.containing(at).and_then(|symbol| symbols.at(symbol.address).min_by_key(rank)) {
-        Some(symbol) if symbol.address == at => symbol.name.to_string(),
-        Some(symbol) => format!("{}+{:#x}", symbol.name, at - symbol.address),
-        None => match look.modules().ok().and_then(|modules| modules.owner_of_code(at)) {
-            Some(module) => format!("module {}+{:#x}", module.name, at - VirtAddr(module.base)),
-            None => "memory that neither the kernel nor a module owns".into(),
-        },
     }
 }

@@ -6,7 +6,8 @@ use exoscope_linux::x86::{SyscallTable, syscall_function, syscall_name};
 use exoscope_linux::{Look, Symbols, Unreadable};
 use exoscope_memory::VirtAddr;
 
-use super::{Check, Observation, place};
+use super::places::Places;
+use super::{Check, Observation};
 use crate::{CheckName, Finding};
 
 const NOT_IMPLEMENTED: &str = "__x64_sys_ni_syscall";
@@ -46,7 +47,7 @@ impl Check for SyscallTables {
                 accepted: Vec::new(),
             }));
         }
-        let mut observation = Observation::default();
+        let (mut observation, places) = (Observation::default(), Places::new(look));
         for table in &mut self.tables {
             let entries = table.table.entries(look)?;
             table.accepted.resize(entries.len(), None);
@@ -54,7 +55,7 @@ impl Check for SyscallTables {
                 if table.accepted[number] == Some(entry) || table.is_right(symbols, number, entry) {
                     table.accepted[number] = Some(entry);
                 } else {
-                    observation.suspects.push(table.redirected(look, number, entry));
+                    observation.suspects.push(table.redirected(&places, number, entry));
                 }
             }
         }
@@ -78,10 +79,10 @@ impl Table {
             || (is(NOT_IMPLEMENTED) || is("sys_ni_syscall")) && function(symbols, number).is_none()
     }
 
-    fn redirected(&self, look: &Look<'_>, number: usize, entry: VirtAddr) -> Finding {
+    fn redirected(&self, places: &Places<'_, '_>, number: usize, entry: VirtAddr) -> Finding {
         let SyscallTable { name: table, address, .. } = self.table;
         let slot = address + 8 * number as u64;
-        let target = place(look, entry);
+        let (look, target) = (places.look, places.name(entry));
         let (call, expected) = match number < self.named {
             true => (
                 syscall_name(number),

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{FoundBy, Kernel, is_superseded};
+use exoscope_linux::{FoundBy, Kernel, is_superseded, is_tick};
 use exoscope_memory::{ReadPlan, Source};
 
 use super::Interruption;
@@ -58,7 +58,7 @@ impl Pulse {
         if median(self.readings) < median(before) {
             return Err(Interruption::Rebooted);
         }
-        if ticks != before[2] {
+        if is_tick(before[2], ticks, now - self.ticked_at) {
             (self.ticked_at, self.alive_at, self.has_ticked) = (now, now, true);
             events.extend(std::mem::take(&mut self.is_paused).then_some(Event::Resumed));
             return Ok(());

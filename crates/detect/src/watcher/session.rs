@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Kernel, Unreadable};
+use exoscope_linux::{Kernel, Unreadable, doubt_of_life};
 use exoscope_memory::{ReadPlan, Source};
 
 use super::Interruption;
@@ -48,7 +48,14 @@ impl Session {
         let ticks =
             ticks.map_err(|error| Interruption::Failed(super::WatchError::Unreadable(error)))?;
 
-        events.extend(kernel.warnings.iter().cloned().map(Event::Warning));
+        events.extend(
+            kernel
+                .warnings
+                .iter()
+                .cloned()
+                .chain(doubt_of_life(source, &kernel))
+                .map(Event::Warning),
+        );
         events.extend(
             has_modules
                 .err()

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{AttachError, FoundBy, Kernel, Phase, Search, attach};
+use exoscope_linux::{AttachError, FoundBy, Kernel, Phase, Search, attach, is_tick};
 use exoscope_memory::{ReadPlan, Source};
 
 use super::{Interruption, WatchError};
@@ -94,8 +94,10 @@ impl Waiting {
         let may_be_dead = kernel.found_by != FoundBy::Registers
             && (self.patience.is_none() || phase == Ok(Phase::Stopping));
         let seen = (kernel.boot_identity(), ticks.unwrap_or(0));
-        let has_ticked =
-            self.last_seen.replace(seen).is_some_and(|last| last.0 == seen.0 && last.1 < seen.1);
+        let has_ticked = self
+            .last_seen
+            .replace(seen)
+            .is_some_and(|last| last.0 == seen.0 && is_tick(last.1, seen.1, self.since.elapsed()));
         Ok(!may_be_dead || has_ticked)
     }
 
@@ -128,7 +130,11 @@ impl Waiting {
         }
         if !self.has_warned && (self.patience.is_some() || waited >= SLOW_BOOT) {
             self.has_warned = true;
-            events.push(Event::Warning(format!("waiting for the guest to boot: {cause}")));
+            let limit = self
+                .patience
+                .map(|patience| format!(", for up to {patience:?}"))
+                .unwrap_or_default();
+            events.push(Event::Warning(format!("waiting for the guest to boot{limit}: {cause}")));
         }
         self.next_try = now + if waited < SLOW_BOOT { RETRY } else { SLOW_RETRY };
         Ok(())

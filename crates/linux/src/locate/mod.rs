@@ -4,24 +4,23 @@
 //! from the one that a guest can least influence to the one that any of its programs can.
 
 mod image;
+mod liveness;
 mod ram_layout;
 mod trampoline;
 pub(crate) mod vmcoreinfo;
 
-use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::fmt;
 
 use exoscope_memory::x86_64::{PageTables, Vcpu};
 use exoscope_memory::{PAGE_SIZE, PhysAddr, PhysicalMemory, ReadPlan, Source};
 
 use self::image::Finder;
+use self::liveness::ticking;
+pub use self::liveness::{doubt_of_life, is_alive, is_superseded, is_tick};
 use crate::{AttachError, Kernel, Phase};
 
 /// The process whose tables a vCPU was using may exit before they are read.
 const REGISTER_TRIES: usize = 3;
-/// Even an idle guest's clock nearly always ticks within this time.
-const TICK_PATIENCE: Duration = Duration::from_millis(1200);
-const TICK_POLL: Duration = Duration::from_millis(10);
 
 /// How hard to look for a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +64,7 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
     match read_trampoline(memory, &kernel) {
         Trampoline::Agrees(anchor) => kernel.anchor = Some(anchor),
         Trampoline::Disagrees => kernel.warnings.push(
-            "the page table in the first MiB names another kernel than the vCPUs run, so an image of this guest would mislead".into(),
+            "the page table in the first MiB names another kernel than this one, so it was forged or a reboot has begun".into(),
         ),
         Trampoline::Absent => {}
     }
@@ -74,19 +73,6 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
         kernel.warnings.push("this kernel is shutting down, or has stopped".into());
     }
     Ok(kernel)
-}
-
-/// Whether the guest has left this kernel behind, though it may still lie intact in memory.
-///
-/// Ask only of a kernel whose clock has stopped: one that ticks is alive, whatever this says.
-pub fn is_superseded(source: &Source, kernel: &Kernel, vcpus: Option<Vec<Vcpu>>) -> bool {
-    let memory = kernel.memory(source);
-    match vcpus {
-        Some(vcpus) => {
-            !register_tables(&vcpus).iter().any(|&tables| image::maps(memory, tables, kernel))
-        }
-        None => matches!(read_trampoline(memory, kernel), Trampoline::Disagrees),
-    }
 }
 
 /// What the first MiB says of a kernel.
@@ -191,24 +177,6 @@ fn pick(source: &Source, mut kernels: Vec<Kernel>) -> Kernel {
         roots[index]
     ));
     kernel
-}
-
-/// The first of these kernels whose clock is seen to tick.
-fn ticking(source: &Source, kernels: &[Kernel]) -> Option<usize> {
-    let ticks = |kernel: &Kernel| {
-        kernel.look(source, &mut ReadPlan::default(), |look| look.ticks().ok()).ok().flatten()
-    };
-    let before: Vec<Option<u64>> = kernels.iter().map(ticks).collect();
-    let deadline = Instant::now() + TICK_PATIENCE;
-    while !kernels.is_empty() && Instant::now() < deadline {
-        thread::sleep(TICK_POLL);
-        if let Some(index) =
-            kernels.iter().zip(&before).position(|(kernel, &before)| ticks(kernel) > before)
-        {
-            return Some(index);
-        }
-    }
-    None
 }
 
 /// Reads one physical word outside any look.

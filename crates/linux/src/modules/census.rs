@@ -43,6 +43,11 @@ pub struct ModuleSighting {
 }
 
 impl ModuleSighting {
+    /// A module that is in no table.
+    pub fn nowhere(module: Module) -> Self {
+        Self { module, seen: [false; 3] }
+    }
+
     /// Whether this table has it. The list does not show a module that says it is unformed.
     pub fn is_in(&self, table: ModuleTable) -> bool {
         self.seen[table as usize]
@@ -124,7 +129,7 @@ impl Modules<'_, '_> {
                     if index >= MAX_MODULES {
                         return Err(Damage::TooLong(MAX_MODULES));
                     }
-                    modules.push(ModuleSighting { module: self.read(address)?, seen: [false; 3] });
+                    modules.push(ModuleSighting::nowhere(self.read(address)?));
                     by_address.insert(address, index);
                 }
                 modules[index].seen[table as usize] = true;

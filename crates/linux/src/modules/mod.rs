@@ -81,6 +81,7 @@ struct ModuleLayout {
 
 impl Layout for ModuleLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let head = kernel.symbols.require("modules")?;
         let module = kernel.structure("module")?;
         // Linux 6.4 split a module's memory into an array of regions. Its code comes first.
         let regions: Vec<Member<'_>> = match module.member("mem") {
@@ -99,7 +100,7 @@ impl Layout for ModuleLayout {
             ("MODULE_STATE_UNFORMED", ModuleState::Unformed),
         ];
         Ok(Self {
-            head: kernel.symbols.require("modules")?,
+            head,
             list: *kernel.layouts.list.get(kernel)?,
             link: module.offset("list")?,
             name: module.offset("name")?,
@@ -143,13 +144,14 @@ impl Modules<'_, '_> {
         })
     }
 
-    /// The module, listed or not, whose code holds this address.
-    pub fn owner_of_code(&self, at: VirtAddr) -> Option<Module> {
-        let code_size = |module: &Module| {
-            self.look.integer(VirtAddr(module.address), self.layout.sizes[0]).unwrap_or(0)
+    /// Each module, listed or not, with the size of the code at its base.
+    pub fn code(&self) -> Vec<(Module, u64)> {
+        let with_size = |module: Module| {
+            let size =
+                self.look.integer(VirtAddr(module.address), self.layout.sizes[0]).unwrap_or(0);
+            (module, size)
         };
-        let mut modules = self.census().modules.into_iter().map(|sighting| sighting.module);
-        modules.find(|module| at - VirtAddr(module.base) < code_size(module))
+        self.census().modules.into_iter().map(|sighting| with_size(sighting.module)).collect()
     }
 
     fn read(&self, module: VirtAddr) -> Result<Module, ReadError> {

@@ -72,9 +72,13 @@ impl TreeLayout {
                     return Err(Damage::BrokenLink { from, to: node });
                 }
                 items.push(look.pointer(node - copy.link, self.owner)?);
-                for child in self.children {
-                    pending.push((node, look.pointer(node, child)?));
+                let (left, right) =
+                    (look.pointer(node, self.children[0])?, look.pointer(node, self.children[1])?);
+                // Both would name this node as their parent, and the walk would double at each level.
+                if left == right && !left.is_null() {
+                    return Err(Damage::BrokenLink { from: node, to: right });
                 }
+                pending.extend([(node, left), (node, right)]);
             }
             Ok(())
         })

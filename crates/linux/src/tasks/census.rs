@@ -134,7 +134,8 @@ impl Census {
         }
     }
 
-    fn is_whole(&self, table: ProcessTable) -> bool {
+    /// Whether a table was read to its end.
+    pub fn is_whole(&self, table: ProcessTable) -> bool {
         self.damage.iter().all(|&(damaged, _)| damaged != table)
     }
 

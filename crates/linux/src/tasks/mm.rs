@@ -10,6 +10,10 @@ use crate::{GuestText, Kernel, Missing, Unreadable};
 
 /// A longer command line is cut here.
 const MAX_COMMAND_LINE: u64 = 64 << 10;
+/// Tasks can share their arguments, so a few pages could cost us gigabytes. Past this total in one
+/// look, command lines are cut shorter.
+const ALL_COMMAND_LINES: u64 = 8 << 20;
+const SHORT_COMMAND_LINE: u64 = 256;
 /// `NR_CPUS` is no higher on x86.
 const MAX_CPUS: u32 = 8192;
 
@@ -92,21 +96,34 @@ impl Tasks<'_, '_> {
         Ok(pages.saturating_mul(PAGE_SIZE))
     }
 
+    /// Says so once command lines are being cut short.
+    pub fn command_line_warning(&self) -> Option<String> {
+        (self.command_bytes.get() > ALL_COMMAND_LINES).then(|| {
+            format!("the command lines exceed {} MiB, so the rest are cut at {SHORT_COMMAND_LINE} bytes", ALL_COMMAND_LINES >> 20)
+        })
+    }
+
     pub(super) fn command_line(&self, mm: VirtAddr) -> Result<GuestText, Unreadable> {
         let (look, layout) = (self.look, self.layout(|layouts| &layouts.mm)?);
         let root = look.space.translate(look.pointer(mm, layout.page_tables)?)?;
         let tables = PageTables { root, ..look.kernel.page_tables };
         let start = look.pointer(mm, layout.arguments_start)?;
         let read = |len: u64| {
+            self.command_bytes.set(self.command_bytes.get() + len);
             let mut bytes = vec![0; len as usize];
             look.space.read_other(tables, start, &mut bytes).map(|()| bytes)
         };
         let len = look.integer(mm, layout.arguments_end)?.saturating_sub(start.0);
-        let mut bytes = read(len.min(MAX_COMMAND_LINE))?;
+        let limit = if self.command_line_warning().is_none() {
+            MAX_COMMAND_LINE
+        } else {
+            SHORT_COMMAND_LINE
+        };
+        let mut bytes = read(len.min(limit))?;
         // A program that renames itself may write on into its environment, up to a NUL.
-        if len <= MAX_COMMAND_LINE && bytes.last().is_some_and(|&last| last != 0) {
+        if len <= limit && bytes.last().is_some_and(|&last| last != 0) {
             let room = look.integer(mm, layout.environment_end)?.saturating_sub(start.0);
-            return Ok(GuestText::from_c(&read(room.max(len).min(PAGE_SIZE))?));
+            return Ok(GuestText::from_c(&read(room.max(len).min(limit.min(PAGE_SIZE)))?));
         }
         bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
         bytes.iter_mut().filter(|byte| **byte == 0).for_each(|byte| *byte = b' ');

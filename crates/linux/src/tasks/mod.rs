@@ -7,6 +7,8 @@ mod mm;
 mod pid_table;
 mod process;
 
+use std::cell::Cell;
+
 use exoscope_memory::{ReadError, Record, VirtAddr};
 use exoscope_types::{Flag, Integer};
 
@@ -113,13 +115,19 @@ impl ProcessName {
 pub struct Tasks<'l, 'a> {
     look: &'l Look<'a>,
     layout: TaskLayout,
+    /// How many bytes of command lines have been read.
+    command_bytes: Cell<u64>,
 }
 
 impl<'a> Look<'a> {
     /// Its tasks, unless the kernel does not describe them.
     #[inline]
     pub fn tasks(&self) -> Result<Tasks<'_, 'a>, Missing> {
-        Ok(Tasks { look: self, layout: *self.kernel.layouts.tasks.task.get(self.kernel)? })
+        Ok(Tasks {
+            look: self,
+            layout: *self.kernel.layouts.tasks.task.get(self.kernel)?,
+            command_bytes: Cell::new(0),
+        })
     }
 }
 

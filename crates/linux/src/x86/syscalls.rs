@@ -76,6 +76,7 @@ pub fn syscall_function(name: &str) -> Option<&str> {
         "lstat" => "newlstat",
         "uname" => "newuname",
         "sendfile" => "sendfile64",
+        "_sysctl" => "sysctl",
         "umount2" => "umount",
         "uselib" | "set_thread_area" | "get_thread_area" => return None,
         _ => name,

@@ -68,5 +68,6 @@ pub(crate) fn open(path: &Path) -> Result<Opened, OpenError> {
         name: path.display().to_string(),
         uuid: None,
         description: description.into(),
+        file: Some(path.into()),
     })
 }

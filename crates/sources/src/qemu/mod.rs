@@ -63,5 +63,5 @@ fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<O
         source.run_state = Some(Box::new(Monitor::new(socket)));
     }
     let description = format!("QEMU (pid {}), {kind}, {route}", process.pid());
-    Ok(Opened { source, name: guest.name, uuid: guest.uuid, description })
+    Ok(Opened { source, name: guest.name, uuid: guest.uuid, description, file: None })
 }

@@ -167,7 +167,7 @@ impl QemuProcess {
         }
     }
 
-    pub fn maps_file(&self, file: &Path) -> bool {
+    pub fn holds_open(&self, file: &Path) -> bool {
         let Ok(wanted) = fs::metadata(file) else { return false };
         let is_file = |path: &PathBuf| {
             fs::metadata(path)
@@ -214,5 +214,27 @@ impl QemuProcess {
             format!("QEMU (pid {}) has exited", self.pid()),
             "`exoscope vms` lists the running guests",
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Stock QEMU refuses `-id`, which Proxmox adds, so no lab guest can have it.
+    #[test]
+    fn a_proxmox_guest_has_its_vmid_its_uuid_and_one_socket() {
+        let arguments = "/usr/bin/kvm -id 104 -name db,debug-threads=on -no-shutdown \
+            -chardev socket,id=qmp,path=/run/104.qmp,server=on,wait=off -mon chardev=qmp,mode=control \
+            -chardev socket,id=qmp-event,path=/run/events,reconnect=5 -mon chardev=qmp-event,mode=control \
+            -chardev socket,id=qga0,path=/run/104.qga,server=on,wait=off \
+            -smbios type=1,uuid=0B7E-55AA";
+        let command_line = CommandLine::new(arguments.split(' ').map(Into::into).collect());
+        let qemu = QemuProcess { process: Process::myself().unwrap(), command_line };
+        let guest = qemu.discovered();
+        assert!(qemu.has_qemus_name());
+        assert_eq!((guest.name.as_str(), guest.hypervisor), ("db", "proxmox"));
+        assert_eq!((guest.id.as_deref(), guest.uuid.as_deref()), (Some("104"), Some("0b7e-55aa")));
+        assert_eq!(qemu.qmp_sockets(), [Path::new("/run/104.qmp")]);
     }
 }
