@@ -23,14 +23,13 @@ mod error;
 mod guest;
 mod info;
 mod listing;
-mod vms;
 mod watch;
 
 pub use error::{Error, ErrorKind, Result};
 pub use exoscope_detect::{CheckName, Event, Fact, Finding, Report, Severity};
 pub use exoscope_linux::{GuestText, Module, ModuleState, Process, ProcessName, ProcessState};
+pub use exoscope_sources::{Vm, vms};
 pub use guest::Guest;
 pub use info::Info;
 pub use listing::Listing;
-pub use vms::{Vm, vms};
 pub use watch::{Watch, WatchOptions};

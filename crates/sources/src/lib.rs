@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use exoscope_memory::Source;
 
 pub use error::{OpenError, OpenErrorKind};
-pub use target::{Discovered, discover, open};
+pub use target::{Vm, open, vms};
 
 /// A target that has been opened.
 pub struct Opened {

@@ -8,8 +8,9 @@ use crate::qemu::{self, QemuProcess};
 use crate::{OpenError, Opened, image};
 
 /// A guest that runs on this host.
-#[derive(Clone, Debug)]
-pub struct Discovered {
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Vm {
     /// The hypervisor's name for it.
     pub name: String,
     /// A target that means this guest and no other.
@@ -24,7 +25,7 @@ pub struct Discovered {
     pub id: Option<String>,
 }
 
-impl Discovered {
+impl Vm {
     fn answers_to(&self, name: &str) -> bool {
         self.name == name
             || self.id.as_deref() == Some(name)
@@ -32,9 +33,9 @@ impl Discovered {
     }
 }
 
-/// The guests that run on this host.
-pub fn discover() -> Vec<Discovered> {
-    qemu::processes().iter().map(QemuProcess::discovered).collect()
+/// The guests that run on this host. Listing them touches none.
+pub fn vms() -> Vec<Vm> {
+    qemu::processes().iter().map(QemuProcess::vm).collect()
 }
 
 /// Opens a target in any of its forms.
@@ -61,11 +62,11 @@ pub fn open(target: &OsStr) -> Result<Opened, OpenError> {
     }
 }
 
-fn named(name: &str, is_wanted: impl Fn(&Discovered) -> bool) -> Vec<Discovered> {
-    discover().into_iter().filter(|guest| guest.answers_to(name) && is_wanted(guest)).collect()
+fn named(name: &str, is_wanted: impl Fn(&Vm) -> bool) -> Vec<Vm> {
+    vms().into_iter().filter(|guest| guest.answers_to(name) && is_wanted(guest)).collect()
 }
 
-fn open_one(guests: Vec<Discovered>) -> Result<Opened, OpenError> {
+fn open_one(guests: Vec<Vm>) -> Result<Opened, OpenError> {
     match &guests[..] {
         [] => Err(OpenError::not_found(
             "no such running guest or file",

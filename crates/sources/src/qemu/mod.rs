@@ -56,7 +56,7 @@ fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<O
     let (memories, kind) = backing::open(process, &maps, layouts)?;
     let mut source = Source::new(memories);
     source.presence = Some(Box::new(presence));
-    let guest = process.discovered();
+    let guest = process.vm();
     let route = if monitor.is_some() { "with QMP" } else { "without QMP" };
     if let Some((socket, _)) = monitor {
         source.registers = Some(Box::new(Monitor::new(socket)));

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::command_line::{CommandLine, Properties};
 use super::qmp::Qmp;
-use crate::{Discovered, OpenError};
+use crate::{OpenError, Vm};
 
 /// The monitor that libvirt holds for as long as the guest runs.
 const LIBVIRT_MONITOR: &str = "charmonitor";
@@ -96,7 +96,7 @@ impl QemuProcess {
         self.process.pid
     }
 
-    pub fn discovered(&self) -> Discovered {
+    pub fn vm(&self) -> Vm {
         let line = &self.command_line;
         let target = format!("pid:{}", self.pid());
         let id = line.values(&["id"]).last().map(str::to_owned);
@@ -104,7 +104,7 @@ impl QemuProcess {
             .each(&["chardev"], "backend")
             .any(|device| device.get("id") == Some(LIBVIRT_MONITOR));
         let smbios = line.merged(&["smbios"], "type");
-        Discovered {
+        Vm {
             name: line.merged(&["name"], "guest").get("guest").unwrap_or(&target).to_owned(),
             hypervisor: if is_libvirt {
                 "libvirt"
@@ -231,7 +231,7 @@ mod tests {
             -smbios type=1,uuid=0B7E-55AA";
         let command_line = CommandLine::new(arguments.split(' ').map(Into::into).collect());
         let qemu = QemuProcess { process: Process::myself().unwrap(), command_line };
-        let guest = qemu.discovered();
+        let guest = qemu.vm();
         assert!(qemu.has_qemus_name());
         assert_eq!((guest.name.as_str(), guest.hypervisor), ("db", "proxmox"));
         assert_eq!((guest.id.as_deref(), guest.uuid.as_deref()), (Some("104"), Some("0b7e-55aa")));
