@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Census, Kernel, Missing, Process, ProcessState, TaskId, Tasks};
+use exoscope_linux::{Kernel, Missing, Process, ProcessState, TaskId, Tasks};
 use exoscope_memory::{ReadPlan, Source};
 use foldhash::{HashMap, HashSet};
 
@@ -36,24 +36,14 @@ struct Unreported {
 }
 
 impl ProcessTracker {
-    pub fn take_baseline(
-        &mut self,
-        source: &Source,
-        kernel: &Kernel,
-        census: &Census,
-    ) -> Result<(), Interruption> {
-        let describe = |tasks: Tasks<'_, '_>| {
-            self.known.clear();
-            for seen in &census.processes {
-                if let Some((task, mut process)) = tasks.describe(seen.task)? {
-                    shorten(&mut process);
-                    self.known.insert(task.process(), Known { task, process, unreported: None });
-                }
+    pub fn take_baseline(&mut self, tasks: &Tasks<'_, '_>) -> Result<(), Missing> {
+        for seen in tasks.census()?.processes {
+            if let Some((task, mut process)) = tasks.describe(seen.task)? {
+                shorten(&mut process);
+                self.known.insert(task.process(), Known { task, process, unreported: None });
             }
-            Ok::<(), Missing>(())
-        };
-        Ok(kernel
-            .look(source, &mut ReadPlan::default(), |look| look.tasks().and_then(describe))??)
+        }
+        Ok(())
     }
 
     pub fn count(&self) -> usize {

@@ -9,7 +9,7 @@ use crate::Event;
 use crate::checks::{self, Runner};
 use crate::ledger::{Ledger, Moment};
 
-/// A check runs once in this many sweeps on average, and at least this often.
+/// On average a check runs once in this many sweeps, or once in this time if that is sooner.
 const SWEEPS_PER_RUN: u32 = 16;
 const LONGEST_PERIOD: Duration = Duration::from_millis(800);
 

@@ -33,18 +33,14 @@ impl Session {
         interval: Duration,
         events: &mut Vec<Event>,
     ) -> Result<Self, Interruption> {
-        let mut plan = ReadPlan::default();
         let (mut processes, mut modules) = (ProcessTracker::default(), ModuleTracker::default());
-        let (release, ticks, listed, has_modules) = kernel.look(source, &mut plan, |look| {
-            let has_modules = look.modules().map(|all| modules.take_baseline(&all));
-            (
-                look.release(),
-                look.ticks(),
-                look.tasks().and_then(|tasks| tasks.census()),
-                has_modules,
-            )
-        })?;
-        processes.take_baseline(source, &kernel, &listed?)?;
+        let (release, ticks, has_processes, has_modules) =
+            kernel.look(source, &mut ReadPlan::default(), |look| {
+                let has_processes = look.tasks().and_then(|tasks| processes.take_baseline(&tasks));
+                let has_modules = look.modules().map(|all| modules.take_baseline(&all));
+                (look.release(), look.ticks(), has_processes, has_modules)
+            })?;
+        has_processes?;
         let ticks =
             ticks.map_err(|error| Interruption::Failed(super::WatchError::Unreadable(error)))?;
 
