@@ -1,14 +1,15 @@
 CARGO ?= cargo
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: build demo test test-slow bench lint setup kernels
+.PHONY: build demo demo-xen test test-slow bench lint setup kernels
 
 build:
 	$(CARGO) build --release --locked
 
-demo: setup
+demo-xen: HYPERVISOR = xen
+demo demo-xen: setup
 	$(CARGO) build --release --locked --bin exoscope --example demo
-	$(TARGET_DIR)/release/examples/demo $(TARGET_DIR)/release/exoscope
+	$(TARGET_DIR)/release/examples/demo $(TARGET_DIR)/release/exoscope $(HYPERVISOR)
 
 test: kernels
 	$(CARGO) test --workspace --locked
@@ -24,7 +25,7 @@ lint:
 	@lab/setup.sh shellcheck
 	$(CARGO) fmt --check
 	$(CARGO) clippy --workspace --all-targets --locked -- --deny warnings
-	shellcheck .ci/run lab/*.sh lab/guest/init
+	shellcheck .ci/run lab/*.sh lab/guest/init lab/guest/*.sh
 	gcc -fsyntax-only -Wall -Wextra -Werror lab/guest/*.c
 
 setup:

@@ -1,11 +1,13 @@
-//! Fetches every lab kernel, so that a failure to do so is one clear line and not a failed test.
+//! Fetches every lab kernel and Xen, so that a failure to do so is one clear line and not a failed test.
 
 use std::process::ExitCode;
 
 use exoscope_lab::Kernel;
+use exoscope_lab::xen::Release;
 
 fn main() -> ExitCode {
-    match Kernel::ALL.into_iter().try_for_each(|kernel| kernel.files().map(drop)) {
+    let kernels = Kernel::ALL.into_iter().try_for_each(|kernel| kernel.files().map(drop));
+    match kernels.and_then(|()| Release::V4_17.fetch()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");

@@ -75,13 +75,34 @@ impl Suite {
         Ok(newest.with_context(|| format!("the mirror has no package like {pattern}"))?.to_owned())
     }
 
-    pub(crate) fn dependencies(&self, package: &str) -> Result<Vec<String>> {
-        let text = output(self.apt("apt-cache").args(["depends", package]))?;
+    pub(crate) fn dependencies(&self, packages: &[String]) -> Result<Vec<String>> {
+        let text = output(self.apt("apt-cache").arg("depends").args(packages))?;
         Ok(text
             .lines()
             .filter_map(|line| line.trim().strip_prefix("Depends: "))
             .map(Into::into)
             .collect())
+    }
+
+    /// Unpacks whole packages, with every library package that they need.
+    pub(crate) fn unpack_with_libraries(&self, packages: &[&str], into: &Path) -> Result<()> {
+        let mut wanted: Vec<String> = packages.iter().map(|&name| name.into()).collect();
+        let mut asked = 0;
+        while asked < wanted.len() {
+            let names = self.dependencies(&wanted[asked..])?;
+            asked = wanted.len();
+            for name in names {
+                if (name.starts_with("lib") || name.starts_with("zlib")) && !wanted.contains(&name)
+                {
+                    wanted.push(name);
+                }
+            }
+        }
+        let download = tempfile::tempdir_in(self.state.path())?;
+        output(self.apt("apt-get").args(["-qq", "download"]).args(wanted).current_dir(&download))?;
+        let mut untar = script(r#"for package in ./*.deb; do dpkg-deb -x "$package" "$1"; done"#);
+        output(untar.arg(into).current_dir(&download))?;
+        Ok(())
     }
 
     /// Unpacks the package's files that match one of the shell patterns.

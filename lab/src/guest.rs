@@ -2,25 +2,25 @@
 
 use std::cell::RefCell;
 use std::fs;
-use std::io::Write;
+use std::ops::Deref;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdin};
+use std::process::Child;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::kernel::KernelFiles;
 use crate::lines::Lines;
 use crate::qmp::Qmp;
+use crate::shell::Shell;
 
 /// A guest that the lab started. Dropping it ends QEMU and removes its files.
 pub struct Guest {
     name: String,
     qemu: Child,
-    input: ChildStdin,
-    output: Lines,
+    shell: Shell,
     qmp: RefCell<Qmp>,
     folder: TempDir,
     kernel: Option<KernelFiles>,
@@ -36,8 +36,9 @@ impl Guest {
     ) -> Result<Self> {
         let input = qemu.stdin.take().context("QEMU has no input")?;
         let output = Lines::new(qemu.stdout.take().context("QEMU has no output")?);
-        let qmp = Qmp::new(monitor).with_context(|| diagnosis(folder.path()))?.into();
-        Ok(Self { name, qemu, input, output, qmp, folder, kernel })
+        let shell = Shell::new(input, output, folder.path());
+        let qmp = Qmp::new(monitor).with_context(|| shell.diagnosis())?.into();
+        Ok(Self { name, qemu, shell, qmp, folder, kernel })
     }
 
     /// QEMU's `-name`, which no other guest on the host has.
@@ -68,28 +69,6 @@ impl Guest {
     /// The files of the kernel that it boots.
     pub fn kernel(&self) -> Result<&KernelFiles> {
         self.kernel.as_ref().context("this guest has no kernel")
-    }
-
-    /// Waits for the current boot to reach its shell.
-    pub fn wait_for_shell(&self) -> Result<()> {
-        self.output
-            .until(|line| line.ends_with("@@ready"))
-            .with_context(|| diagnosis(self.folder()))?;
-        Ok(())
-    }
-
-    /// Runs one line of shell in the guest, and returns its output if it succeeds.
-    pub fn run(&self, line: &str) -> Result<String> {
-        let mut lines = self.exchange(line, "@@done ")?;
-        let status = lines.pop().unwrap_or_default();
-        let output = lines.join("\n").trim_end().to_owned();
-        ensure!(status == "@@done 0", "`{line}` failed in the guest: {output}");
-        Ok(output)
-    }
-
-    /// Starts a process of this name that only sleeps, and returns its pid.
-    pub fn start_idle(&self, name: &str) -> Result<u32> {
-        Ok(self.run(&format!("workload idle 1 {name}"))?.parse()?)
     }
 
     /// Has the kernel restart the machine, and waits for the next shell.
@@ -144,17 +123,13 @@ impl Guest {
         self.qmp("cont", json!({}))?;
         Ok(path)
     }
+}
 
-    /// Sends a command, and returns the lines up to the one that has `end` in it.
-    fn exchange(&self, command: &str, end: &str) -> Result<Vec<String>> {
-        loop {
-            (&self.input).write_all(format!("@@run {command}\n").as_bytes())?;
-            let lines = (self.output.until(|line| line.contains(end) || line == "@@again"))
-                .with_context(|| format!("{command}: {}", diagnosis(self.folder())))?;
-            if lines.last().is_some_and(|line| line != "@@again") {
-                return Ok(lines);
-            }
-        }
+impl Deref for Guest {
+    type Target = Shell;
+
+    fn deref(&self) -> &Shell {
+        &self.shell
     }
 }
 
@@ -162,11 +137,4 @@ impl Drop for Guest {
     fn drop(&mut self) {
         let _ = self.kill();
     }
-}
-
-fn diagnosis(folder: &Path) -> String {
-    let read = |name| {
-        String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap_or_default()).into_owned()
-    };
-    format!("QEMU said {:?}, and the kernel {:?}", read("stderr"), read("console"))
 }

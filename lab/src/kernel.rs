@@ -54,7 +54,13 @@ impl Kernel {
 
     /// Fetches the kernel, unless the cache has it.
     pub fn files(self) -> Result<KernelFiles> {
-        let folder = cache::folder(&format!("linux-{}", self.name), |into| self.fetch(into))?;
+        self.files_with("linux", &MODULES)
+    }
+
+    /// The kernel with other modules, under another name in the cache.
+    pub(crate) fn files_with(self, role: &str, modules: &[&str]) -> Result<KernelFiles> {
+        let folder =
+            cache::folder(&format!("{role}-{}", self.name), |into| self.fetch(modules, into))?;
         Ok(KernelFiles {
             vmlinuz: folder.join("vmlinuz"),
             vmlinux: folder.join("vmlinux"),
@@ -62,15 +68,15 @@ impl Kernel {
         })
     }
 
-    fn fetch(self, into: &Path) -> Result<()> {
+    fn fetch(self, modules: &[&str], into: &Path) -> Result<()> {
         let suite = Suite::open(self.suite)?;
         let image = suite.newest(&format!("^linux-image-{}-amd64$", self.release))?;
         eprintln!("Fetching {image} into {}", cache::root()?.display());
         let unpacked = tempfile::tempdir_in(into)?;
-        let patterns = MODULES.map(|name| format!("*/{name}.ko*"));
-        let modules = patterns.each_ref().map(String::as_str);
+        let patterns: Vec<String> = modules.iter().map(|name| format!("*/{name}.ko*")).collect();
+        let modules: Vec<&str> = patterns.iter().map(String::as_str).collect();
         // From 6.19 the image package is empty, and depends on the two parts.
-        let parts = suite.dependencies(&image)?;
+        let parts = suite.dependencies(std::slice::from_ref(&image))?;
         let part = |prefix: &str| parts.iter().find(|name| name.starts_with(prefix));
         if let (Some(binary), Some(all_modules)) = (part("linux-binary-"), part("linux-modules-")) {
             suite.unpack(binary, &["*/vmlinuz*"], unpacked.path())?;

@@ -1,7 +1,7 @@
 //! Boots real Debian guests for exoscope's tests, demo and benchmarks.
 //!
 //! The lab is the oracle, so it shares no code with the product. It takes symbols from the guest's
-//! `/proc/kallsyms`, layouts from `pahole` and translations from QEMU.
+//! `/proc/kallsyms`, layouts from `pahole` and translations from the hypervisor.
 
 mod cache;
 mod debian;
@@ -9,20 +9,26 @@ mod guest;
 mod host;
 mod initramfs;
 mod kernel;
+mod launch;
 mod lines;
 mod memory;
 mod pahole;
 mod procfs;
 mod qemu;
+mod qemu_memory;
 mod qmp;
+mod shell;
 mod tamper;
+pub mod xen;
 
 pub use guest::Guest;
 pub use host::has_kvm;
 pub use kernel::{Kernel, KernelFiles, MODULES};
 pub use lines::Lines;
-pub use memory::{Edit, KernelMemory};
+pub use memory::{Edit, KernelMemory, Words};
 pub use pahole::Layout;
 pub use procfs::{ProcModule, ProcTask};
 pub use qemu::{Machine, Monitor, Ram};
+pub use qemu_memory::QemuWords;
+pub use shell::Shell;
 pub use tamper::{ModuleTable, ProcessTable};

@@ -13,6 +13,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 /// The lines of a stream, which a thread drains so that the writer never blocks.
 pub struct Lines {
     receiver: Receiver<String>,
+    patience: Duration,
 }
 
 impl Lines {
@@ -26,12 +27,17 @@ impl Lines {
                 }
             }
         });
-        Self { receiver }
+        Self { receiver, patience: PATIENCE }
+    }
+
+    /// For a stream that comes through two layers of emulation.
+    pub(crate) fn patient(self) -> Self {
+        Self { patience: 4 * PATIENCE, ..self }
     }
 
     /// The lines up to and including the first that `is_last` accepts.
     pub fn until(&self, mut is_last: impl FnMut(&str) -> bool) -> Result<Vec<String>> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + self.patience;
         let mut lines = Vec::new();
         loop {
             let line = match self.receiver.recv_timeout(deadline - Instant::now()) {
@@ -54,7 +60,7 @@ impl Lines {
     pub fn rest(&self) -> Result<Vec<String>> {
         let mut lines = Vec::new();
         loop {
-            match self.receiver.recv_timeout(PATIENCE) {
+            match self.receiver.recv_timeout(self.patience) {
                 Ok(line) => lines.push(line),
                 Err(RecvTimeoutError::Disconnected) => return Ok(lines),
                 Err(RecvTimeoutError::Timeout) => bail!("the output never ended"),

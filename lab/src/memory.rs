@@ -1,18 +1,26 @@
-//! Reads and edits the guest kernel's memory, with QEMU doing the translation.
+//! Reads and edits the guest kernel's memory by its own addresses.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
-use crate::Guest;
+use crate::{KernelFiles, QemuWords, Shell};
+
+/// A hypervisor's way to the words of a guest's kernel. None may cross a page.
+pub trait Words {
+    /// Reads the word at a kernel address.
+    fn read(&self, address: u64) -> Result<u64>;
+
+    /// Replaces words, given as address and value, in quick succession.
+    fn write(&self, words: &[(u64, u64)]) -> Result<()>;
+}
 
 /// The memory of one boot of a guest.
-pub struct KernelMemory<'a> {
-    pub(crate) guest: &'a Guest,
-    qemu: File,
+pub struct KernelMemory<'a, W = QemuWords<'a>> {
+    guest: &'a Shell,
+    kernel: &'a KernelFiles,
+    pub(crate) words: W,
     symbols: RefCell<HashMap<String, u64>>,
     offsets: RefCell<HashMap<String, crate::Layout>>,
 }
@@ -23,21 +31,11 @@ pub struct Edit {
     old_words: Vec<(u64, u64)>,
 }
 
-impl Guest {
-    /// Opens the memory of the kernel that runs now.
-    pub fn memory(&self) -> Result<KernelMemory<'_>> {
-        let qemu =
-            File::options().read(true).write(true).open(format!("/proc/{}/mem", self.pid()))?;
-        Ok(KernelMemory {
-            guest: self,
-            qemu,
-            symbols: RefCell::default(),
-            offsets: RefCell::default(),
-        })
+impl<'a, W: Words> KernelMemory<'a, W> {
+    pub(crate) fn new(guest: &'a Shell, kernel: &'a KernelFiles, words: W) -> Self {
+        Self { guest, kernel, words, symbols: RefCell::default(), offsets: RefCell::default() }
     }
-}
 
-impl KernelMemory<'_> {
     /// A symbol's address, from the guest's `/proc/kallsyms`.
     pub fn symbol(&self, name: &str) -> Result<u64> {
         self.look_up(&[name])?;
@@ -63,69 +61,32 @@ impl KernelMemory<'_> {
     pub fn offset(&self, structure: &str, member: &str) -> Result<u64> {
         let mut layouts = self.offsets.borrow_mut();
         if !layouts.contains_key(structure) {
-            layouts.insert(structure.to_owned(), self.guest.kernel()?.layout(structure)?);
+            layouts.insert(structure.to_owned(), self.kernel.layout(structure)?);
         }
         layouts[structure].offset(member)
     }
 
-    /// The physical address behind a kernel address.
-    pub fn physical(&self, address: u64) -> Result<u64> {
-        // Under isolation, a vCPU that is in user mode cannot translate it.
-        for _ in 0..1000 {
-            if let Some(physical) = last_number(&self.guest.hmp(&format!("gva2gpa {address:#x}"))?)
-            {
-                return Ok(physical);
-            }
-        }
-        bail!("QEMU cannot translate {address:#x}")
-    }
-
-    /// Where QEMU keeps a physical address in its own memory.
-    pub fn in_qemu(&self, physical: u64) -> Result<u64> {
-        let reply = self.guest.hmp(&format!("gpa2hva {physical:#x}"))?;
-        last_number(&reply).context(reply)
-    }
-
     /// Reads a word that lies within one page.
     pub fn read(&self, address: u64) -> Result<u64> {
-        let mut word = [0; 8];
-        self.qemu.read_exact_at(&mut word, self.in_qemu(self.physical(address)?)?)?;
-        Ok(u64::from_le_bytes(word))
+        self.words.read(address)
     }
 
-    /// Reads a string that lies within one page.
+    /// Reads a string of up to 16 bytes.
     pub fn read_name(&self, address: u64) -> Result<String> {
-        let mut bytes = [0; 16];
-        self.qemu.read_exact_at(&mut bytes, self.in_qemu(self.physical(address)?)?)?;
+        let bytes = [self.read(address)?, self.read(address + 8)?].map(u64::to_le_bytes).concat();
         Ok(String::from_utf8_lossy(&bytes).split('\0').next().unwrap_or_default().to_owned())
     }
 
     /// Replaces words, given as address and value, in quick succession.
     pub fn write(&self, words: &[(u64, u64)]) -> Result<Edit> {
-        let mut edit = Edit::default();
-        let mut writes = Vec::new();
-        for &(address, value) in words {
-            edit.old_words.insert(0, (address, self.read(address)?));
-            writes.push((self.in_qemu(self.physical(address)?)?, value));
-        }
-        for (at, value) in writes {
-            self.qemu.write_all_at(&value.to_le_bytes(), at)?;
-        }
-        Ok(edit)
-    }
-
-    /// Overwrites physical memory, within one RAM block.
-    pub fn write_physical(&self, physical: u64, bytes: &[u8]) -> Result<()> {
-        Ok(self.qemu.write_all_at(bytes, self.in_qemu(physical)?)?)
+        let old = |&(address, _): &(u64, u64)| Ok((address, self.read(address)?));
+        let old_words = words.iter().rev().map(old).collect::<Result<_>>()?;
+        self.words.write(words)?;
+        Ok(Edit { old_words })
     }
 
     /// Puts back what an edit replaced.
     pub fn undo(&self, edit: Edit) -> Result<()> {
-        self.write(&edit.old_words).map(drop)
+        self.words.write(&edit.old_words)
     }
-}
-
-fn last_number(reply: &str) -> Option<u64> {
-    let (_, digits) = reply.rsplit_once(" 0x")?;
-    u64::from_str_radix(digits, 16).ok()
 }

@@ -4,10 +4,16 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 
-use crate::Guest;
+use crate::Shell;
 
-/// Prints each task with shell built-ins alone, so that asking starts no process.
-const LIST_TASKS: &str = r#"for t in /proc/[0-9]*/task/*; do { read -r stat <$t/stat; line=; while read -r k a b _; do case $k in Tgid:|Uid:|Gid:|VmRSS:) line="$line $k $a ${b:-0}";; esac; done <$t/status; echo "$line|$stat"; } 2>/dev/null; done"#;
+/// Prints each task but its own, which starts only after the shell has listed the others.
+const LIST_TASKS: &str = concat!(
+    "awk 'BEGIN { for (i = 1; i < ARGC; i++) { ",
+    r#"line = ""; status = ARGV[i] "/status"; stat = ARGV[i] "/stat"; "#,
+    r#"while ((getline <status) > 0) if (/^(Tgid|Uid|Gid|VmRSS):/) line = line " " $1 " " $2 " " ($3 + 0); "#,
+    r#"if ((getline <stat) > 0) print line "|" $0; "#,
+    "close(status); close(stat) } }' /proc/[0-9]*/task/*",
+);
 
 /// A thread, as `/proc/PID/task/TID` shows it.
 #[derive(Clone, Debug)]
@@ -49,11 +55,11 @@ pub struct ProcModule {
     pub address: String,
 }
 
-impl Guest {
+impl Shell {
     /// Every thread in the guest's `/proc`.
     pub fn tasks(&self) -> Result<Vec<ProcTask>> {
         // A worker thread may end between the listing and the reading.
-        Ok(self.run(&format!("{LIST_TASKS}; true"))?.lines().filter_map(parse_task).collect())
+        Ok(self.run(LIST_TASKS)?.lines().filter_map(parse_task).collect())
     }
 
     /// Every module in the guest's `/proc/modules`.

@@ -1,20 +1,13 @@
 //! Describes a machine, and starts it under stock QEMU.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::process::Command;
 
-use anyhow::{Context, Result};
-use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{PTracer, Signal, set_parent_process_death_signal, set_ptracer};
+use anyhow::Result;
 
 use crate::guest::Guest;
 use crate::kernel::Kernel;
-use crate::{has_kvm, initramfs};
+use crate::{has_kvm, initramfs, launch};
 
 /// Where QEMU keeps the guest's RAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,15 +89,8 @@ impl Machine {
 
     /// Starts the machine. QEMU ends with the guest's value, or with the calling thread.
     pub fn start(&self) -> Result<Guest> {
-        static STARTED: AtomicU32 = AtomicU32::new(0);
-        let name =
-            format!("lab-{}-{}", std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
-        let folder = tempfile::Builder::new().prefix("exoscope-lab-").tempdir()?;
+        let (mut qemu, folder) = launch::prepare()?;
         let dir = folder.path();
-        let (monitor, their_monitor) = UnixStream::pair()?;
-
-        let mut qemu = Command::new("qemu-system-x86_64");
-        qemu.args(["-name", &name, "-nodefaults", "-no-user-config", "-display", "none"]);
         qemu.args(["-machine", self.machine_type, "-smp", &self.cpus.to_string()]);
         // Emulation has five levels whatever the host's CPU is.
         let accelerator = if has_kvm() && !self.five_levels { "kvm" } else { "tcg" };
@@ -115,8 +101,6 @@ impl Machine {
             if self.five_levels { "max" } else { "max,la57=off" },
         ]);
         qemu.args(["-serial", "stdio", "-serial", &format!("file:{}/console", dir.display())]);
-        qemu.args(["-chardev", &format!("socket,id=lab,fd={}", their_monitor.as_raw_fd())]);
-        qemu.args(["-mon", "lab,mode=control"]);
         if self.monitor == Monitor::Free {
             qemu.args(["-qmp", &format!("unix:{}/qmp,server=on,wait=off", dir.display())]);
         }
@@ -132,21 +116,7 @@ impl Machine {
             ));
         }
         qemu.args(&self.qemu_arguments);
-        qemu.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(dir.join("stderr"))?);
-        let prepare = move || {
-            set_parent_process_death_signal(Some(Signal::KILL))?;
-            // Lets the product read private RAM without root under Yama. Fails where Yama is absent.
-            let _ = set_ptracer(PTracer::Any);
-            Ok(fcntl_setfd(&their_monitor, FdFlags::empty())?)
-        };
-        #[allow(unsafe_code)]
-        // SAFETY: the closure only makes system calls, which is safe between fork and exec.
-        unsafe {
-            qemu.pre_exec(prepare)
-        };
-        let child = qemu.spawn().context("cannot run QEMU; `make setup` installs it")?;
-        drop(qemu);
-        Guest::new(name, child, monitor, folder, files)
+        launch::start(qemu, folder, files)
     }
 
     fn add_ram(&self, qemu: &mut Command, dir: &Path) {

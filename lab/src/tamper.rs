@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::{Edit, KernelMemory};
+use crate::{Edit, KernelMemory, Words};
 
 /// A place where the kernel records its processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub enum ModuleTable {
     AddressTree,
 }
 
-impl KernelMemory<'_> {
+impl<W: Words> KernelMemory<'_, W> {
     /// The address of a process's `task_struct`.
     pub fn task(&self, pid: u32) -> Result<u64> {
         let (link, id) = (self.offset("task_struct", "tasks")?, self.offset("task_struct", "pid")?);

@@ -11,6 +11,7 @@ Targets:
   NAME          a running guest, by name, UUID or Proxmox VMID
   qmp:SOCKET    the QEMU behind this QMP socket
   libvirt:NAME  a guest of libvirt's, where the name alone is ambiguous
+  xen:NAME      a Xen domain, by name or id, from dom0
   pid:N         the QEMU with this process id
   PATH          a raw memory image, an ELF dump, or a guest's RAM file
 
@@ -58,7 +59,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// A guest's name, qmp:SOCKET, libvirt:NAME, pid:N, or the path of an image
+    /// A guest's name, qmp:SOCKET, libvirt:NAME, xen:NAME, pid:N, or the path of an image
     #[arg(value_hint = clap::ValueHint::FilePath)]
     pub target: OsString,
 }
@@ -79,7 +80,7 @@ pub struct Ps {
 
 #[derive(clap::Args)]
 pub struct Watch {
-    /// Guests' names, qmp:SOCKET, libvirt:NAME, pid:N, or paths [default: every running guest]
+    /// Guests' names, qmp:SOCKET, libvirt:NAME, xen:NAME, pid:N, or paths [default: every running guest]
     #[arg(value_name = "TARGET", value_hint = clap::ValueHint::FilePath)]
     pub targets: Vec<OsString>,
 

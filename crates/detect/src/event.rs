@@ -50,6 +50,12 @@ pub enum Event {
     Resumed,
     /// The guest has left its kernel behind. [`Event::Attached`] follows once the next is up.
     Rebooted,
+    /// The hypervisor has saved the guest, or moved it to another host. The watch waits for it.
+    Saved,
+    /// The guest that was saved runs again, in the same boot. What it did meanwhile follows.
+    Restored,
+    /// The guest has told the hypervisor that it failed. The watch waits for its restart.
+    Crashed,
     /// The guest can no longer be read. This is the last event.
     #[non_exhaustive]
     Detached {

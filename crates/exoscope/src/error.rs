@@ -110,6 +110,11 @@ impl From<AttachError> for Problem {
                 error,
                 "the guest must run x86-64 Linux built with CONFIG_KALLSYMS_ALL; if it is booting, try again",
             ),
+            AttachError::Unstarted => Self::new(
+                ErrorKind::NoKernel,
+                error,
+                "try again once it has booted; `xl unpause` starts one that was created paused",
+            ),
             AttachError::NoLongMode | AttachError::NoKernel => Self::new(
                 ErrorKind::NoKernel,
                 error,

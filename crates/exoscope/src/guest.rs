@@ -5,7 +5,7 @@ use exoscope_detect::Report;
 use exoscope_linux::{
     GuestText, Kernel, LookError, Module, Process, ProcessName, Search, attach, doubt_of_life,
 };
-use exoscope_memory::ReadPlan;
+use exoscope_memory::{ReadPlan, Source};
 use exoscope_sources::Opened;
 
 use crate::error::Problem;
@@ -29,7 +29,7 @@ impl Guest {
     /// Opens a target and finds its kernel.
     pub fn open(target: impl AsRef<OsStr>) -> Result<Self> {
         let (opened, target) = open(target.as_ref())?;
-        let kernel = find_kernel(&opened).map_err(|problem| problem.at(&target))?;
+        let kernel = find_kernel(&opened.source).map_err(|problem| problem.at(&target))?;
         Ok(Self {
             target,
             opened,
@@ -103,29 +103,39 @@ impl Guest {
     }
 
     fn ask<T>(&mut self, question: impl Fn(&mut Self) -> listing::Answer<T>) -> Result<T> {
-        let answer = self.check_presence().and_then(|()| match question(self) {
-            Err(LookError::Replaced) => {
-                self.kernel = find_kernel(&self.opened)?;
-                Ok(question(self)??)
-            }
-            answer => Ok(answer??),
-        });
+        let answer = match self.check_presence().and_then(|()| question(self)) {
+            Err(error) => self.follow(error).and_then(|()| Ok(question(self)??)),
+            Ok(answer) => answer.map_err(Problem::from),
+        };
         answer.map_err(|problem: Problem| problem.at(&self.target))
     }
 
-    fn check_presence(&mut self) -> std::result::Result<(), Problem> {
+    /// Finds the kernel that has taken the last one's place, on this machine or on its successor.
+    fn follow(&mut self, error: LookError) -> std::result::Result<(), Problem> {
+        if error == LookError::Replaced {
+            self.kernel = find_kernel(&self.opened.source)?;
+            return Ok(());
+        }
+        let succession = self.opened.source.succession.as_ref();
+        let source = succession.and_then(|succession| succession.next()).ok_or(error)?;
+        self.kernel = find_kernel(&source)?;
+        self.opened.source = source;
+        Ok(())
+    }
+
+    fn check_presence(&mut self) -> std::result::Result<(), LookError> {
         let now = Instant::now();
         if now - self.present_at >= PRESENCE_HOLDS {
-            self.opened.source.check_presence().map_err(LookError::Lost)?;
+            self.opened.source.check_presence()?;
             self.present_at = now;
         }
         Ok(())
     }
 }
 
-fn find_kernel(opened: &Opened) -> std::result::Result<Kernel, Problem> {
-    let mut kernel = attach(&opened.source, Search::Thorough)?;
-    kernel.warnings.extend(doubt_of_life(&opened.source, &kernel));
+fn find_kernel(source: &Source) -> std::result::Result<Kernel, Problem> {
+    let mut kernel = attach(source, Search::Thorough)?;
+    kernel.warnings.extend(doubt_of_life(source, &kernel));
     Ok(kernel)
 }
 

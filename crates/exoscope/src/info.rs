@@ -48,13 +48,8 @@ pub(crate) fn read(opened: &Opened, kernel: &Kernel) -> Result<Info, LookError> 
     listing::look(&opened.source, kernel, &mut ReadPlan::default(), |look| {
         let time = look.time().ok();
         Info {
-            source: opened.description.clone(),
-            memory_bytes: kernel
-                .memory(&opened.source)
-                .ranges()
-                .iter()
-                .map(|range| range.end - range.start)
-                .sum(),
+            source: opened.source.description.clone(),
+            memory_bytes: kernel.memory(&opened.source).size(),
             release: look.release().ok(),
             banner: look.banner().ok(),
             hostname: look.hostname().ok(),

@@ -1,7 +1,8 @@
 //! Reads and watches a running Linux guest from its host, with no agent, no profile and no pause.
 //!
-//! A target is a guest's name, UUID or Proxmox VMID; `qmp:SOCKET`; `libvirt:NAME`; `pid:N` for the
-//! QEMU with that process id; or the path of a memory image or a guest's RAM file.
+//! A target is a guest's name, UUID or Proxmox VMID; `qmp:SOCKET`; `libvirt:NAME`; `xen:NAME` or
+//! `xen:ID`; `pid:N` for the QEMU with that process id; or the path of a memory image or a guest's
+//! RAM file.
 //!
 //! ```no_run
 //! let mut guest = exoscope::Guest::open("web-1")?;
@@ -17,13 +18,15 @@
 //! Every answer is read afresh, so there is no cache to flush. [`Watch`] follows a guest over time.
 //!
 //! The first file that is mapped installs a handler for SIGBUS, so that a file which shrinks is an
-//! error. Faults elsewhere go to the handler that was there before.
+//! error. Faults elsewhere go to the handler that was there before. Each open Xen guest has a thread,
+//! which releases its memory when it dies.
 
 mod error;
 mod guest;
 mod info;
 mod listing;
 mod watch;
+mod xen;
 
 pub use error::{Error, ErrorKind, Result};
 pub use exoscope_detect::{CheckName, Event, Fact, Finding, Report, Severity};
@@ -33,3 +36,4 @@ pub use guest::Guest;
 pub use info::Info;
 pub use listing::Listing;
 pub use watch::{Watch, WatchOptions};
+pub use xen::{Xen, xen};

@@ -43,6 +43,9 @@ pub enum AttachError {
         "the guest runs no 64-bit kernel: it is in its firmware or boot loader, or is not x86-64 Linux"
     )]
     NoLongMode,
+    /// The guest has not run yet.
+    #[error("the guest has not started: it is still being built, or was created paused")]
+    Unstarted,
     /// Nothing looks like Linux.
     #[error("no running x86-64 Linux kernel was found in its memory")]
     NoKernel,

@@ -8,6 +8,7 @@ use exoscope_memory::{
 };
 use exoscope_types::{BtfError, MAX_BTF_BYTES, Structure, Types};
 
+use crate::locate::IMAGE;
 use crate::{FoundBy, Look, LookError, Missing, Symbols, clock, list, modules, system, tasks};
 
 /// One boot of a guest's kernel.
@@ -31,6 +32,8 @@ pub struct Kernel {
     types: Result<Types, Missing>,
     /// Where it keeps a random number that it drew at boot, and that number.
     nonce: Option<(VirtAddr, u64)>,
+    /// Where it believes its page tables to lie. That holds even if the hypervisor moves them.
+    own_root: u64,
 }
 
 /// The offsets that one job needs, resolved once from the kernel's types and symbols.
@@ -83,6 +86,7 @@ impl Kernel {
             layouts: Layouts::default(),
             types: Err(Missing::Btf),
             nonce: None,
+            own_root: 0,
         };
         kernel.load_types(memory);
         kernel
@@ -95,6 +99,10 @@ impl Kernel {
         self.types = read_types(&space, &self.symbols);
         self.layouts = Layouts::default();
         self.nonce = self.canary().and_then(|at| Some((at, space.word(at).ok()?)));
+        let base = self.symbols.address("phys_base").and_then(|at| space.word(at).ok());
+        self.own_root = base.map_or(self.page_tables.root.0, |base: u64| {
+            base.wrapping_add(self.top_table - IMAGE.start)
+        });
     }
 
     fn canary(&self) -> Option<VirtAddr> {
@@ -115,7 +123,12 @@ impl Kernel {
 
     /// What tells this boot from any other. It holds a secret of the guest's, so show only a hash.
     pub fn boot_identity(&self) -> [u64; 2] {
-        [self.page_tables.root.0, self.nonce.map_or(0, |(_, value)| value)]
+        [self.own_root, self.nonce.map_or(0, |(_, value)| value)]
+    }
+
+    /// Whether this is certainly the boot that `other` was, found again.
+    pub fn continues(&self, other: &Self) -> bool {
+        self.nonce.is_some() && self.boot_identity() == other.boot_identity()
     }
 
     /// The layout of the source's RAM that it agrees with.

@@ -23,7 +23,9 @@ pub use error::{AttachError, LookError, Missing, Unreadable};
 pub use kallsyms::{Symbol, Symbols};
 pub use kernel::Kernel;
 pub use list::{Damage, Walk};
-pub use locate::{FoundBy, Search, attach, doubt_of_life, is_alive, is_superseded, is_tick};
+pub use locate::{
+    FoundBy, Search, attach, doubt_of_life, is_alive, is_superseded, is_tick, rests_in_kernel,
+};
 pub use look::Look;
 pub use modules::{Module, ModuleCensus, ModuleSighting, ModuleState, ModuleTable, Modules};
 pub use system::Phase;

@@ -91,7 +91,7 @@ impl<'a> AddressSpace<'a> {
 
     /// As many of these bytes as can be loaded from, which may be none.
     #[inline(always)]
-    pub(crate) fn window(&self, at: VirtAddr, len: u64) -> Window<'a> {
+    pub(crate) fn window(&self, at: VirtAddr, len: u64) -> Window<'_> {
         match self.shortcuts.window(at.0, len) {
             Some(window) => window,
             None if self.view.is_mapped() => self.window_slowly(at, len),
@@ -100,7 +100,7 @@ impl<'a> AddressSpace<'a> {
     }
 
     #[inline(never)]
-    fn window_slowly(&self, at: VirtAddr, len: u64) -> Window<'a> {
+    fn window_slowly(&self, at: VirtAddr, len: u64) -> Window<'_> {
         let in_page = len.min(PAGE_SIZE - at.page_offset());
         self.translate(at)
             .ok()

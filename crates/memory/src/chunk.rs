@@ -122,6 +122,14 @@ pub(crate) struct Window<'a> {
 impl Window<'_> {
     pub const EMPTY: Self = Self { start: std::ptr::null(), len: 0, chunk: PhantomData };
 
+    /// # Safety
+    ///
+    /// The bytes must stay readable for as long as the window is used.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: u64) -> Self {
+        Self { start, len, chunk: PhantomData }
+    }
+
     /// Where it lies in this process.
     #[inline(always)]
     pub fn addresses(self) -> std::ops::Range<usize> {
@@ -142,6 +150,18 @@ impl Window<'_> {
         // SAFETY: the word lies in pages that `Chunk::new` was promised are readable, and any bytes
         // are a valid `Word`. The load is volatile because the guest writes at any time.
         Some(unsafe { place.cast::<Unaligned<W>>().read_volatile() }.0.little_endian())
+    }
+
+    /// Copies its first bytes, if it has that many.
+    pub fn copy(self, into: &mut [u8]) -> Option<()> {
+        let (words, rest) = into.as_chunks_mut();
+        for (word, offset) in words.iter_mut().zip((0..).step_by(8)) {
+            *word = self.load::<u64>(offset)?.to_le_bytes();
+        }
+        for (byte, offset) in rest.iter_mut().zip(8 * words.len() as u64..) {
+            *byte = self.load(offset)?;
+        }
+        Some(())
     }
 }
 

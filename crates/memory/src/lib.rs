@@ -8,6 +8,7 @@ mod address_space;
 mod buffer;
 mod chunk;
 mod error;
+mod page;
 mod plan;
 mod record;
 mod source;
@@ -20,10 +21,11 @@ pub use address_space::AddressSpace;
 pub use buffer::Buffer;
 pub use chunk::{CHUNK_SIZE, Chunk, PageSet, Word};
 pub use error::{ReadError, SourceLost};
+pub use page::{Hold, Page};
 pub use plan::ReadPlan;
 pub use record::Record;
 pub use source::{
-    Access, BatchedMemory, MappedMemory, PhysicalMemory, Piece, Presence, Registers, RunState,
-    Source,
+    Access, BatchedMemory, MappedMemory, PagedMemory, PhysicalMemory, Piece, Presence, Registers,
+    Run, RunState, Source, Succession,
 };
 pub use view::View;

@@ -12,7 +12,7 @@ pub struct Record<'s, 'a> {
     /// Where it starts.
     pub address: VirtAddr,
     /// The part that can be loaded from as it is, and that part's offset. It may be empty.
-    window: Window<'a>,
+    window: Window<'s>,
     first: u64,
 }
 

@@ -3,24 +3,45 @@
 use std::ops::Range;
 
 use crate::x86_64::Vcpu;
-use crate::{Chunk, PhysAddr, ReadError, SourceLost};
+use crate::{Chunk, Page, PhysAddr, ReadError, SourceLost};
 
 /// A guest or an image, as the layers above see it.
 pub struct Source {
+    /// How it is read, for people.
+    pub description: String,
     /// The ways in which its RAM may be laid out, the likeliest first. The guest's kernel decides.
     pub layouts: Vec<Box<dyn PhysicalMemory>>,
     /// Its vCPUs' registers, if it gives them.
     pub registers: Option<Box<dyn Registers>>,
-    /// Whether it is paused, if it can tell.
+    /// Whether it runs, if it can tell.
     pub run_state: Option<Box<dyn RunState>>,
     /// Whether it still exists. Only a guest that is known to be live has this.
     pub presence: Option<Box<dyn Presence>>,
+    /// Its next machine, where the hypervisor makes a new one for each boot and each restore.
+    pub succession: Option<Box<dyn Succession>>,
 }
 
 impl Source {
     /// A source of memory and nothing else.
-    pub fn new(layouts: Vec<Box<dyn PhysicalMemory>>) -> Self {
-        Self { layouts, registers: None, run_state: None, presence: None }
+    pub fn new(description: String, layouts: Vec<Box<dyn PhysicalMemory>>) -> Self {
+        Self {
+            description,
+            layouts,
+            registers: None,
+            run_state: None,
+            presence: None,
+            succession: None,
+        }
+    }
+
+    /// What the guest is doing, if the source can say so now.
+    pub fn run(&self) -> Option<Run> {
+        self.run_state.as_ref()?.now()
+    }
+
+    /// Its vCPUs, if they can be read without a pause.
+    pub fn vcpus_without_pause(&self) -> Option<Vec<Vcpu>> {
+        self.registers.as_ref().filter(|registers| !registers.pauses())?.vcpus()
     }
 
     /// Fails once the guest is gone. A mapping of its RAM would outlive it unnoticed.
@@ -31,8 +52,13 @@ impl Source {
 
 /// Guest RAM. Reading it changes nothing in the guest.
 pub trait PhysicalMemory: Send {
-    /// The addresses that hold RAM, in order.
+    /// The addresses that can hold RAM, in order.
     fn ranges(&self) -> Vec<Range<PhysAddr>>;
+
+    /// How many bytes of RAM there are.
+    fn size(&self) -> u64 {
+        self.ranges().iter().map(|range| range.end - range.start).sum()
+    }
 
     /// The parts of `within`, one of [`Self::ranges`] or less, that the guest may have written.
     fn populated(&self, within: Range<PhysAddr>) -> Vec<Range<PhysAddr>>;
@@ -52,6 +78,8 @@ pub trait PhysicalMemory: Send {
 pub enum Access<'a> {
     /// A read is a load.
     Mapped(&'a dyn MappedMemory),
+    /// A read is a look-up and a load.
+    Paged(&'a dyn PagedMemory),
     /// A read is a system call, which can carry many.
     Batched(&'a dyn BatchedMemory),
 }
@@ -60,6 +88,27 @@ pub enum Access<'a> {
 pub trait MappedMemory {
     /// The mapping of the chunk that starts at `start`, if there is one.
     fn chunk(&self, start: PhysAddr) -> Option<Chunk<'_>>;
+}
+
+/// RAM of which only the pages in use are mapped, each wherever it fell.
+///
+/// # Safety
+///
+/// A page that is given while the memory is held must stay readable until every hold is released.
+#[allow(unsafe_code)]
+pub unsafe trait PagedMemory {
+    /// Begins a look. Looks may nest.
+    fn hold(&self);
+
+    /// Ends a look.
+    ///
+    /// # Safety
+    ///
+    /// It must match a call of [`Self::hold`], and no page given since may be used again.
+    unsafe fn release(&self);
+
+    /// The page of this address, if the memory is held and that page can be kept mapped.
+    fn page(&self, at: PhysAddr) -> Option<Page<'_>>;
 }
 
 /// RAM that is copied out of another process.
@@ -82,12 +131,52 @@ pub struct Piece {
 pub trait Registers: Send {
     /// The state of each vCPU, or nothing if the hypervisor does not answer now.
     fn vcpus(&self) -> Option<Vec<Vcpu>>;
+
+    /// Whether reading them holds each vCPU still for a moment.
+    fn pauses(&self) -> bool {
+        false
+    }
 }
 
 /// A source that knows whether its guest runs.
 pub trait RunState: Send {
-    /// Whether the hypervisor holds the guest still, or nothing if it does not answer now.
-    fn is_paused(&self) -> Option<bool>;
+    /// What it is doing, or nothing if the hypervisor does not answer now. Once the guest is gone,
+    /// what it did last.
+    fn now(&self) -> Option<Run>;
+}
+
+/// What a guest is doing. A source may not be able to tell all of these apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Run {
+    /// It has yet to run its first instruction.
+    Unstarted,
+    /// It runs.
+    Running,
+    /// All its vCPUs wait for an interrupt.
+    Idle,
+    /// The hypervisor holds it still.
+    Paused,
+    /// It has stopped so as to be saved or moved.
+    Suspended,
+    /// It has stopped, and asked for a restart.
+    Rebooting,
+    /// It has stopped after a failure.
+    Crashed,
+    /// It has switched itself off.
+    PoweredOff,
+}
+
+impl Run {
+    /// Whether its boot is over for good.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Rebooting | Self::Crashed | Self::PoweredOff)
+    }
+}
+
+/// A source whose guest can come back as another machine.
+pub trait Succession: Send {
+    /// That machine, once it exists.
+    fn next(&self) -> Option<Source>;
 }
 
 /// A source whose guest can go away.

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use crate::chunk::{ChunkCache, Window, assemble};
 use crate::trail::Trail;
 use crate::{
-    Access, CHUNK_SIZE, Chunk, MappedMemory, PAGE_SIZE, PhysAddr, PhysicalMemory, ReadError,
+    Access, CHUNK_SIZE, Chunk, Hold, MappedMemory, PAGE_SIZE, PhysAddr, PhysicalMemory, ReadError,
     ReadPlan, Word,
 };
 
@@ -21,6 +21,7 @@ pub struct View<'a> {
 
 enum Path<'a> {
     Mapped(&'a dyn MappedMemory, &'a Trail),
+    Paged(Hold<'a>, &'a Trail),
     Planned(RefCell<&'a mut ReadPlan>),
 }
 
@@ -32,6 +33,10 @@ impl<'a> View<'a> {
                 plan.trail.rewind();
                 Path::Mapped(mapped, &plan.trail)
             }
+            Access::Paged(paged) => {
+                plan.trail.rewind();
+                Path::Paged(Hold::new(paged), &plan.trail)
+            }
             Access::Batched(batched) => {
                 plan.refetch(batched);
                 Path::Planned(RefCell::new(plan))
@@ -42,7 +47,7 @@ impl<'a> View<'a> {
 
     /// Whether a read is a load, and so costs next to nothing.
     pub fn is_mapped(&self) -> bool {
-        matches!(self.path, Path::Mapped(..))
+        !matches!(self.path, Path::Planned(_))
     }
 
     /// Reads an integer.
@@ -62,9 +67,7 @@ impl<'a> View<'a> {
         match &self.path {
             Path::Planned(_) if into.is_empty() => Ok(()),
             Path::Planned(plan) => plan.borrow_mut().read(self.memory, at, into),
-            Path::Mapped(..) => self
-                .chunk(at)
-                .and_then(|_| self.copy(at, into))
+            _ => (self.window(at, into.len() as u64).and_then(|window| window.copy(into)))
                 .map_or_else(|| self.memory.read(at, into), Ok),
         }
     }
@@ -72,14 +75,17 @@ impl<'a> View<'a> {
     /// Notes that a record is being read, and has the next ones fetched.
     #[inline(always)]
     pub(crate) fn step(&self, window: Window<'_>) {
-        if let Path::Mapped(_, trail) = self.path {
+        if let Path::Mapped(_, trail) | Path::Paged(_, trail) = self.path {
             trail.step(window);
         }
     }
 
-    /// Up to a page of bytes, if all of them can be loaded.
-    pub(crate) fn window(&self, at: PhysAddr, len: u64) -> Option<Window<'a>> {
-        self.chunk(at).and_then(|_| self.chunks.window(at.0, len))
+    /// Up to a page of bytes, if they can be loaded.
+    pub(crate) fn window(&self, at: PhysAddr, len: u64) -> Option<Window<'_>> {
+        match &self.path {
+            Path::Paged(hold, _) => hold.window(at, len),
+            _ => self.chunk(at).and_then(|_| self.chunks.window(at.0, len)),
+        }
     }
 
     /// The mapped chunk that holds an address.
@@ -98,22 +104,9 @@ impl<'a> View<'a> {
         {
             return assemble(|bytes| plan.borrow_mut().read(self.memory, at, bytes));
         }
-        match self.chunk(at).and_then(|_| self.chunks.load(at.0)) {
+        match self.window(at, size_of::<W>() as u64).and_then(|window| window.load(0)) {
             Some(word) => Ok(word),
             None => assemble(|bytes| self.read(at, bytes)),
         }
-    }
-
-    fn copy(&self, mut at: PhysAddr, into: &mut [u8]) -> Option<()> {
-        let (words, rest) = into.as_chunks_mut();
-        for word in words {
-            *word = self.chunks.load::<u64>(at.0)?.to_le_bytes();
-            at = at + 8;
-        }
-        for byte in rest {
-            *byte = self.chunks.load(at.0)?;
-            at = at + 1;
-        }
-        Some(())
     }
 }

@@ -8,6 +8,7 @@ mod image;
 mod qemu;
 mod ram;
 mod target;
+mod xen;
 
 use std::path::PathBuf;
 
@@ -15,6 +16,7 @@ use exoscope_memory::Source;
 
 pub use error::{OpenError, OpenErrorKind};
 pub use target::{Vm, open, vms};
+pub use xen::{XenHost, xen_host};
 
 /// A target that has been opened.
 pub struct Opened {
@@ -24,8 +26,6 @@ pub struct Opened {
     pub name: String,
     /// The guest's UUID, if it has one.
     pub uuid: Option<String>,
-    /// How it is read, for people.
-    pub description: String,
     /// The file that was opened, until its writer has been looked for.
     file: Option<PathBuf>,
 }

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::qemu::{self, QemuProcess};
-use crate::{OpenError, Opened, image};
+use crate::{OpenError, Opened, image, xen};
 
 /// A guest that runs on this host.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,27 +15,27 @@ pub struct Vm {
     pub name: String,
     /// A target that means this guest and no other.
     pub target: String,
-    /// What runs it: `qemu`, `libvirt` or `proxmox`.
+    /// What runs it: `qemu`, `libvirt`, `proxmox` or `xen`.
     pub hypervisor: &'static str,
     /// The process that runs it.
     pub pid: Option<u32>,
     /// Its UUID.
     pub uuid: Option<String>,
-    /// Its Proxmox VMID.
+    /// Its Proxmox VMID, or its Xen domain id.
     pub id: Option<String>,
 }
 
 impl Vm {
-    fn answers_to(&self, name: &str) -> bool {
+    pub(crate) fn answers_to(&self, name: &str) -> bool {
         self.name == name
             || self.id.as_deref() == Some(name)
             || self.uuid.as_ref().is_some_and(|uuid| uuid.eq_ignore_ascii_case(name))
     }
 }
 
-/// The guests that run on this host. Listing them touches none.
+/// The guests that run on this host, as far as this process may know. Listing them touches none.
 pub fn vms() -> Vec<Vm> {
-    qemu::processes().iter().map(QemuProcess::vm).collect()
+    qemu::processes().iter().map(QemuProcess::vm).chain(xen::vms().unwrap_or_default()).collect()
 }
 
 /// Opens a target in any of its forms.
@@ -46,6 +46,7 @@ pub fn open(target: &OsStr) -> Result<Opened, OpenError> {
     let (path, text) = (Path::new(target), target.to_string_lossy());
     match text.split_once(':') {
         Some(("pid", pid)) => qemu::open_pid(pid),
+        Some(("xen", name)) => xen::open(name),
         Some(("libvirt", name)) => open_one(named(name, |guest| guest.hypervisor == "libvirt")),
         // A guest's name may hold a slash too, but a file that is there comes first.
         _ if text.contains('/') && path.try_exists().unwrap_or(true) => image::open(path),
@@ -57,6 +58,8 @@ pub fn open(target: &OsStr) -> Result<Opened, OpenError> {
                 "both a file and a running guest have this name",
                 format!("say ./{text} for the file, or {} for the guest", guests[0].target),
             )),
+            // In dom0, the likely cause is that Xen's guests cannot be listed.
+            guests if guests.is_empty() && xen::is_dom0() => xen::open(&text),
             guests => open_one(guests),
         },
     }

@@ -1,12 +1,14 @@
 //! Measures exoscope on real guests, against a baseline in the same run wherever there is one.
 //!
-//! Arguments choose among the groups `list`, `watch`, `cold` and `attach`.
+//! Arguments choose among the groups `list`, `watch`, `cold`, `attach` and `xen`.
 
 mod attach;
 mod cold;
 mod list;
 mod measure;
+mod on_demand;
 mod watch;
+mod xen;
 
 use anyhow::Result;
 
@@ -17,10 +19,20 @@ type Group = fn() -> Result<()>;
 fn main() -> Result<()> {
     let wanted: Vec<String> =
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    if let [word, target, id] = &wanted[..]
+        && word == xen::IN_DOM0
+    {
+        return xen::in_dom0(target, id.parse()?);
+    }
     let how = if exoscope_lab::has_kvm() { "run under KVM" } else { "are emulated" };
     println!("Guests {how}. Times are medians, taken on the host.");
-    let groups: [(&str, Group); 4] =
-        [("list", list::run), ("watch", watch::run), ("cold", cold::run), ("attach", attach::run)];
+    let groups: [(&str, Group); 5] = [
+        ("list", list::run),
+        ("watch", watch::run),
+        ("cold", cold::run),
+        ("attach", attach::run),
+        ("xen", xen::run),
+    ];
     for (name, run) in groups {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {
             println!("\n[{name}]");

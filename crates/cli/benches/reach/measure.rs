@@ -2,7 +2,7 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use exoscope_lab::Guest;
+use exoscope_lab::Shell;
 
 /// The median seconds of each job. They take turns, so that the host's noise falls on all alike.
 pub fn race<const N: usize>(
@@ -29,7 +29,7 @@ pub fn run_quietly(command: &mut Command) {
 }
 
 /// Brings the guest to this many processes.
-pub fn fill(guest: &Guest, processes: usize) -> Result<()> {
+pub fn fill(guest: &Shell, processes: usize) -> Result<()> {
     let count = || -> Result<usize> { Ok(guest.run("set -- /proc/[0-9]*; echo $#")?.parse()?) };
     guest.run(&format!("workload idle {} idle", processes - count()?))?;
     ensure!(count()?.abs_diff(processes) < 10, "the guest has {} processes", count()?);

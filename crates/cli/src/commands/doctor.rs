@@ -21,7 +21,11 @@ struct Item {
 }
 
 pub fn run(format: Format) -> Result<Status, Failure> {
-    let mut items = vec![rights()];
+    let xen = exoscope::xen();
+    // In dom0, what matters is the right to Xen's devices, not to other processes.
+    let is_dom0 = xen.as_ref().is_some_and(|xen| xen.is_dom0);
+    let mut items = Vec::from_iter((!is_dom0).then(rights));
+    items.extend(xen.map(hypervisor));
     items.extend(guests());
     if format == Format::Json {
         let row = |item: &Item| json!({"subject": item.subject, "ok": item.fix.is_none(), "detail": item.detail, "fix": item.fix});
@@ -65,6 +69,21 @@ fn rights() -> Item {
     Item { subject: "rights".into(), detail: detail.into(), fix }
 }
 
+fn hypervisor(xen: exoscope::Xen) -> Item {
+    let (detail, fix) = match xen.problem {
+        None => (format!("Xen {}, whose domains can be read from this dom0", xen.version), None),
+        Some(error) if xen.is_dom0 => explain(&error),
+        Some(error) => (error.cause().into(), Some(error.hint().into())),
+    };
+    Item { subject: "xen".into(), detail, fix }
+}
+
+fn explain(error: &exoscope::Error) -> (String, Option<String>) {
+    let fix =
+        if error.kind() == ErrorKind::PermissionDenied { with_sudo() } else { error.hint().into() };
+    (error.cause().into(), Some(fix))
+}
+
 /// sudo's PATH does not have cargo's folder.
 fn with_sudo() -> String {
     let program = env::current_exe().map_or("exoscope".into(), |path| path.display().to_string());
@@ -75,10 +94,7 @@ fn guests() -> Vec<Item> {
     let item = |(vm, outcome): (exoscope::Vm, exoscope::Result<exoscope::Info>)| {
         let (detail, fix) = match outcome {
             Ok(info) => (format!("readable: {}", info.source), None),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                (error.cause().into(), Some(with_sudo()))
-            }
-            Err(error) => (error.cause().into(), Some(error.hint().into())),
+            Err(error) => explain(&error),
         };
         Item { subject: format!("guest {}", vm.name), detail, fix }
     };

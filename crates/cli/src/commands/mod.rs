@@ -23,6 +23,11 @@ pub fn completions(shell: Shell) -> Result<Status, Failure> {
     Ok(Status::Success)
 }
 
+/// Why the guests of this Xen host cannot be read, if it is one.
+fn xen_problem() -> Option<exoscope::Error> {
+    exoscope::xen().filter(|xen| xen.is_dom0)?.problem
+}
+
 /// Runs a command on a guest. One whose image is cut off gives what it can, and then fails.
 fn on_guest(
     target: &Target,

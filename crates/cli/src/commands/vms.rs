@@ -17,6 +17,14 @@ pub fn survey() -> Vec<(Vm, exoscope::Result<Info>)> {
 
 pub fn run(format: Format) -> Result<Status, Failure> {
     let guests = survey();
+    if !guests.iter().any(|(vm, _)| vm.hypervisor == "xen")
+        && let Some(problem) = super::xen_problem()
+    {
+        if guests.is_empty() {
+            return Err(problem.into());
+        }
+        diagnostics::warning(&format!("{problem} ({})", problem.hint()));
+    }
     if format == Format::Json {
         json::print(guests.iter().map(|(vm, outcome)| {
             let (info, error) = (outcome.as_ref().ok(), outcome.as_ref().err());

@@ -80,10 +80,10 @@ fn open_all(targets: &[OsString], options: &WatchOptions) -> Result<(Vec<Watch>,
     }
     let vms = exoscope::vms();
     if vms.is_empty() {
-        return Err(Failure::new(
-            "no guest runs on this host",
-            "name a target, or run `exoscope doctor`",
-        ));
+        let none = || {
+            Failure::new("no guest runs on this host", "name a target, or run `exoscope doctor`")
+        };
+        return Err(super::xen_problem().map_or_else(none, Failure::from));
     }
     let mut status = Status::Success;
     let open = |vm: &exoscope::Vm| {

@@ -106,6 +106,14 @@ fn render(event: &Event) -> Option<Rendered> {
             style: YELLOW,
             ..plain("rebooted", json!({}), "waiting for the next kernel".into())
         },
+        Event::Saved => Rendered {
+            style: YELLOW,
+            ..plain("saved", json!({}), "or moved to another host; waiting for its return".into())
+        },
+        Event::Restored => plain("restored", json!({}), String::new()),
+        Event::Crashed => {
+            Rendered { style: RED, ..plain("crashed", json!({}), "waiting for its restart".into()) }
+        }
         Event::Detached { reason, .. } => with_reason("detached", reason),
         _ => return None,
     })

@@ -3,6 +3,7 @@
 mod bad_input;
 mod checks;
 mod decoys;
+mod dom0;
 mod host;
 mod hostile;
 mod listings;

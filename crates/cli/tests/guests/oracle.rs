@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use exoscope_lab::{Guest, MODULES, ProcTask};
+use exoscope_lab::{MODULES, ProcTask, Shell};
 use serde_json::{Value, json};
 
 use crate::support::Result;
 
 /// Gives a guest modules, and processes of every sort.
-pub fn populate(guest: &Guest) -> Result {
+pub fn populate(guest: &Shell) -> Result {
     for module in MODULES {
         guest.run(&format!("insmod /modules/{module}.ko"))?;
     }
@@ -19,7 +19,7 @@ pub fn populate(guest: &Guest) -> Result {
 
 /// The guest is asked before and after `list`, since its kernel starts and ends workers unasked.
 pub fn assert_tasks(
-    guest: &Guest,
+    guest: &Shell,
     with_threads: bool,
     list: impl FnOnce() -> Result<Vec<Value>>,
 ) -> Result {
@@ -80,7 +80,7 @@ pub fn assert_tasks(
     Ok(())
 }
 
-pub fn assert_modules(guest: &Guest, rows: &[Value]) -> Result {
+pub fn assert_modules(guest: &Shell, rows: &[Value]) -> Result {
     let expected: Vec<Value> = guest
         .modules()?
         .iter()

@@ -1,9 +1,10 @@
 //! Runs the command as a user would.
 
 use std::ffi::OsStr;
+use std::ops::{Deref, DerefMut};
 use std::process::{Child, Command, Stdio};
 
-use exoscope_lab::{Guest, Lines};
+use exoscope_lab::{Guest, Lines, Shell};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -80,28 +81,16 @@ pub fn qmp(guest: &Guest) -> String {
     format!("qmp:{}", guest.qmp_socket().display())
 }
 
-/// `exoscope watch --json`, running.
-pub struct Watching {
-    child: Child,
-    stdout: Lines,
-    pub stderr: Lines,
+/// What `exoscope watch --json` prints.
+pub struct Records {
+    pub lines: Lines,
     /// Every record that has been waited for or passed over.
     pub seen: Vec<Value>,
 }
 
-impl Watching {
-    pub fn start(options: &[&str], target: impl AsRef<OsStr>) -> Result<Self> {
-        let mut command = Command::new(PROGRAM);
-        command.args(["watch", "--json"]).args(options).arg(target);
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        let (stdout, stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
-        Ok(Self { child, stdout: Lines::new(stdout), stderr: Lines::new(stderr), seen: Vec::new() })
-    }
-
-    pub fn attached(target: impl AsRef<OsStr>) -> Result<Self> {
-        let mut watching = Self::start(&[], target)?;
-        watching.next("attached")?;
-        Ok(watching)
+impl Records {
+    pub fn new(lines: Lines) -> Self {
+        Self { lines, seen: Vec::new() }
     }
 
     /// Waits for the next record of this kind.
@@ -110,7 +99,7 @@ impl Watching {
     }
 
     pub fn next_where(&mut self, kind: &str, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
-        self.stdout.until(|line| {
+        self.lines.until(|line| {
             let record: Value = serde_json::from_str(line).expect(line);
             let is_wanted = record["kind"] == kind && wanted(&record);
             self.seen.push(record);
@@ -120,13 +109,50 @@ impl Watching {
     }
 
     /// Starts a process and waits for its report, which shows that sweeps go on and have caught up.
-    pub fn sync(&mut self, guest: &Guest) -> Result {
+    pub fn sync(&mut self, guest: &Shell) -> Result {
         let pid = guest.start_idle("marker")?;
         self.next_where("process-start", |record| record["pid"] == pid).map(drop)
     }
 
     pub fn of_kind(&self, kind: &str) -> Vec<&Value> {
         self.seen.iter().filter(|record| record["kind"] == kind).collect()
+    }
+}
+
+/// `exoscope watch --json`, running on this host.
+pub struct Watching {
+    child: Child,
+    records: Records,
+    pub stderr: Lines,
+}
+
+impl Deref for Watching {
+    type Target = Records;
+
+    fn deref(&self) -> &Records {
+        &self.records
+    }
+}
+
+impl DerefMut for Watching {
+    fn deref_mut(&mut self) -> &mut Records {
+        &mut self.records
+    }
+}
+
+impl Watching {
+    pub fn start(options: &[&str], target: impl AsRef<OsStr>) -> Result<Self> {
+        let mut command = Command::new(PROGRAM);
+        command.args(["watch", "--json"]).args(options).arg(target);
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let (stdout, stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
+        Ok(Self { child, records: Records::new(Lines::new(stdout)), stderr: Lines::new(stderr) })
+    }
+
+    pub fn attached(target: impl AsRef<OsStr>) -> Result<Self> {
+        let mut watching = Self::start(&[], target)?;
+        watching.next("attached")?;
+        Ok(watching)
     }
 
     pub fn signal(&self, signal: Signal) -> Result {
@@ -135,9 +161,8 @@ impl Watching {
 
     /// Waits for the command to end, and returns its status and its warnings.
     pub fn end(&mut self) -> Result<(Option<i32>, Vec<String>)> {
-        self.seen.extend(
-            self.stdout.rest()?.iter().map(|line| serde_json::from_str::<Value>(line).expect(line)),
-        );
+        let rest = self.lines.rest()?;
+        self.seen.extend(rest.iter().map(|line| serde_json::from_str::<Value>(line).expect(line)));
         Ok((self.child.wait()?.code(), self.stderr.rest()?))
     }
 

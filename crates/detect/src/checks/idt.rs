@@ -104,7 +104,8 @@ impl Check for IdtGates {
 
 fn fault(places: &Places<'_, '_>, vector: u8, gate: Gate) -> Option<String> {
     if !gate.present {
-        Some("is switched off".into())
+        let is_needed = vector < FIRST_EXTERNAL || Idt::takes_interrupts(places.look);
+        is_needed.then(|| "is switched off".into())
     } else if !has_right_handler(places.look, vector, gate) {
         Some(format!("is redirected to {}", places.name(gate.handler)))
     } else if gate.selector != KERNEL_CODE_SEGMENT {

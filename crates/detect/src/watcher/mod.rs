@@ -1,5 +1,6 @@
 //! Follows one guest through its boots, a sweep at a time. The caller keeps the time.
 
+mod away;
 mod lull;
 mod modules;
 mod processes;
@@ -10,9 +11,10 @@ mod waiting;
 
 use std::time::Duration;
 
-use exoscope_linux::{AttachError, LookError, Missing, Unreadable};
-use exoscope_memory::{Source, SourceLost};
+use exoscope_linux::{AttachError, Kernel, LookError, Missing, Unreadable};
+use exoscope_memory::{Run, Source, SourceLost};
 
+use self::away::{Away, Return};
 use self::session::Session;
 use self::waiting::Waiting;
 use crate::Event;
@@ -34,6 +36,8 @@ pub enum WatchError {
 /// What ends a session.
 enum Interruption {
     Rebooted,
+    /// The machine has stopped for good, but still exists.
+    Ended,
     Lost(SourceLost),
     Failed(WatchError),
 }
@@ -58,18 +62,21 @@ pub struct Watcher {
     source: Source,
     interval: Duration,
     state: State,
+    /// The boot that was saved or has crashed, until it is known whether it goes on.
+    shelved: Option<Box<Session>>,
 }
 
 enum State {
     Waiting(Waiting),
     Watching(Box<Session>),
+    Away(Away),
     Ended,
 }
 
 impl Watcher {
     /// A watcher that will be swept every `interval`, and gives a guest `patience` to boot.
     pub fn new(source: Source, interval: Duration, patience: Duration) -> Self {
-        Self { source, interval, state: State::Waiting(Waiting::first(patience)) }
+        Self { source, interval, state: State::Waiting(Waiting::first(patience)), shelved: None }
     }
 
     /// Whether the last event has been given.
@@ -87,8 +94,14 @@ impl Watcher {
                 self.state = State::Waiting(Waiting::after_reboot());
             }
             (Interruption::Rebooted, waiting) => self.state = waiting,
-            (Interruption::Lost(lost), _) => events.push(Event::Detached { reason: lost.0 }),
             (Interruption::Failed(error), _) => return Err(error),
+            (Interruption::Lost(lost), State::Away(_)) => {
+                events.push(Event::Detached { reason: lost.0 })
+            }
+            (Interruption::Lost(lost), state) => self.leave(state, lost.0, events),
+            (Interruption::Ended, state) => {
+                self.leave(state, "the guest has shut down".into(), events)
+            }
         }
         Ok(())
     }
@@ -97,17 +110,61 @@ impl Watcher {
         match &mut self.state {
             State::Waiting(waiting) => {
                 if let Some(kernel) = waiting.poll(&self.source, events)? {
-                    self.state = State::Watching(Box::new(Session::start(
-                        &self.source,
-                        kernel,
-                        self.interval,
-                        events,
-                    )?));
+                    self.state = State::Watching(self.take_up(kernel, events)?);
                 }
-                Ok(())
             }
-            State::Watching(session) => session.sweep(&self.source, events),
-            State::Ended => Ok(()),
+            State::Watching(session) => session.sweep(&self.source, events)?,
+            State::Away(away) => {
+                let Some(place) = away.poll(&self.source).map_err(Interruption::Lost)? else {
+                    return Ok(());
+                };
+                if away.ending == Run::Crashed {
+                    self.close_shelved(events);
+                }
+                if let Return::NewMachine(source) = place {
+                    self.source = source;
+                }
+                self.state = State::Waiting(Waiting::after_reboot());
+            }
+            State::Ended => {}
+        }
+        Ok(())
+    }
+
+    /// Reports the end of the guest's machine, and waits for another if one may come.
+    fn leave(&mut self, state: State, reason: String, events: &mut Vec<Event>) {
+        let Some(away) = Away::new(&self.source) else {
+            return events.push(Event::Detached { reason });
+        };
+        if let State::Watching(session) = state {
+            self.shelved = Some(session);
+        }
+        match away.ending {
+            Run::Suspended => events.push(Event::Saved),
+            Run::Crashed => events.push(Event::Crashed),
+            _ => self.close_shelved(events),
+        }
+        self.state = State::Away(away);
+    }
+
+    /// Goes on with the boot that was saved if this kernel is that one, and otherwise starts afresh.
+    fn take_up(
+        &mut self,
+        kernel: Kernel,
+        events: &mut Vec<Event>,
+    ) -> Result<Box<Session>, Interruption> {
+        if let Some(session) = self.shelved.take_if(|session| session.is_continued_by(&kernel)) {
+            events.push(Event::Restored);
+            return Ok(session.resume(kernel));
+        }
+        self.close_shelved(events);
+        Ok(Box::new(Session::start(&self.source, kernel, self.interval, events)?))
+    }
+
+    fn close_shelved(&mut self, events: &mut Vec<Event>) {
+        if let Some(session) = self.shelved.take() {
+            events.push(Event::Rebooted);
+            session.close(events);
         }
     }
 }

@@ -1,12 +1,12 @@
 //! Tells from the guest's clock whether its kernel runs, is paused, or has been left behind.
 //!
-//! While the clock ticks, nothing else needs asking. That keeps a sweep free of system calls, and
-//! the hypervisor's monitor free for others.
+//! While the clock ticks, nothing else needs asking. That keeps a sweep cheap, and the
+//! hypervisor's monitor free for others.
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{FoundBy, Kernel, is_superseded, is_tick};
-use exoscope_memory::{ReadPlan, Source};
+use exoscope_linux::{FoundBy, Kernel, is_superseded, is_tick, rests_in_kernel};
+use exoscope_memory::{ReadPlan, Run, Source};
 
 use super::Interruption;
 use crate::Event;
@@ -44,6 +44,11 @@ impl Pulse {
         }
     }
 
+    /// The time in which the guest did not exist is no stall of its clock.
+    pub fn excuse_absence(&mut self) {
+        self.ticked_at = Instant::now();
+    }
+
     pub fn take(
         &mut self,
         source: &Source,
@@ -72,10 +77,13 @@ impl Pulse {
             return Ok(());
         }
         self.asked_at = now;
-        let answer = source.run_state.as_ref().and_then(|state| state.is_paused());
+        let answer = source.run();
+        if answer.is_some_and(Run::has_ended) {
+            return Err(Interruption::Ended);
+        }
         // A monitor that has just failed to answer is not waited for again.
-        let vcpus = answer.and_then(|_| source.registers.as_ref()?.vcpus());
-        let is_certain = vcpus.is_some();
+        let vcpus = answer.and_then(|_| source.vcpus_without_pause());
+        let is_certain = vcpus.is_some() || rests_in_kernel(source);
         if is_superseded(source, kernel, vcpus)
             && (!is_image || kernel.found_by == FoundBy::Trampoline)
         {
@@ -88,7 +96,7 @@ impl Pulse {
             self.alive_at = now;
         }
         let stalled = now - self.ticked_at;
-        let paused = if answer == Some(true) {
+        let paused = if matches!(answer, Some(Run::Paused | Run::Unstarted)) {
             Some(paused_by_hypervisor())
         } else {
             let reason = format!(

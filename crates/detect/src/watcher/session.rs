@@ -99,6 +99,17 @@ impl Session {
         )?)
     }
 
+    /// Goes on with the same boot, which has been found again on another machine.
+    pub fn resume(mut self: Box<Self>, kernel: Kernel) -> Box<Self> {
+        self.kernel = kernel;
+        self.pulse.excuse_absence();
+        self
+    }
+
+    pub fn is_continued_by(&self, kernel: &Kernel) -> bool {
+        kernel.continues(&self.kernel)
+    }
+
     pub fn close(self, events: &mut Vec<Event>) {
         self.schedule.close(events);
     }

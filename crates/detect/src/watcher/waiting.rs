@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use exoscope_linux::{AttachError, FoundBy, Kernel, Phase, Search, attach, is_tick};
-use exoscope_memory::{ReadPlan, Source};
+use exoscope_memory::{ReadPlan, Run, Source};
 
 use super::{Interruption, WatchError};
 use crate::Event;
@@ -12,6 +12,7 @@ const RETRY: Duration = Duration::from_millis(200);
 /// A guest that is this slow to come back is reported, and then tried less often.
 const SLOW_BOOT: Duration = Duration::from_secs(60);
 const SLOW_RETRY: Duration = Duration::from_secs(1);
+const TIME_PER_TRY: u32 = 3;
 const BETWEEN_SCANS: Duration = Duration::from_secs(30);
 /// An intruder must not keep the watcher waiting by saying that the kernel still boots.
 const LONGEST_BOOT: Duration = Duration::from_secs(120);
@@ -55,6 +56,9 @@ impl Waiting {
         if now < self.next_try {
             return Ok(None);
         }
+        if source.succession.is_some() && source.run().is_some_and(Run::has_ended) {
+            return Err(Interruption::Ended);
+        }
         let is_image = source.presence.is_none() && self.patience.is_some();
         let search = if now >= self.next_scan { Search::Thorough } else { Search::Quick };
         let outcome = attach(source, search);
@@ -80,7 +84,12 @@ impl Waiting {
             }
             Err(failure) => Some(failure),
         };
-        self.keep_waiting(source, failure, events).map(|()| None)
+        self.keep_waiting(source, failure, events)?;
+        // On a slow host, the tries must leave the guest time to boot.
+        if search == Search::Quick {
+            self.next_try = self.next_try.max(now + now.elapsed() * TIME_PER_TRY);
+        }
+        Ok(None)
     }
 
     fn is_ready(&mut self, source: &Source, kernel: &Kernel) -> Result<bool, Interruption> {
@@ -116,7 +125,7 @@ impl Waiting {
                 Event::Resumed
             });
         }
-        if is_paused {
+        if is_paused || failure == Some(AttachError::Unstarted) {
             self.since = now;
         }
         let waited = now - self.since;
@@ -142,5 +151,5 @@ impl Waiting {
 }
 
 fn is_paused(source: &Source) -> bool {
-    source.run_state.as_ref().and_then(|state| state.is_paused()) == Some(true)
+    source.run() == Some(Run::Paused)
 }

@@ -10,7 +10,7 @@ use exoscope_memory::{
 use crate::{AttachError, FoundBy, Kernel, Symbols};
 
 /// Linux maps its image in this gigabyte, and nothing else.
-pub(super) const IMAGE: Range<VirtAddr> =
+pub(crate) const IMAGE: Range<VirtAddr> =
     VirtAddr(0xffff_ffff_8000_0000)..VirtAddr(0xffff_ffff_c000_0000);
 /// How much of that one attach may search, for all its candidates together. A kernel has 60 MiB.
 const MAX_SEARCHED: u64 = 1 << 30;

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use exoscope_memory::x86_64::Vcpu;
-use exoscope_memory::{ReadPlan, Source};
+use exoscope_memory::{ReadPlan, Run, Source};
 
 use super::{Trampoline, image, read_trampoline, register_tables};
 use crate::{FoundBy, Kernel};
@@ -33,21 +33,32 @@ pub fn is_superseded(source: &Source, kernel: &Kernel, vcpus: Option<Vec<Vcpu>>)
         Some(vcpus) => {
             !register_tables(&vcpus).iter().any(|&tables| image::maps(memory, tables, kernel))
         }
+        // The registers have overruled that page table once already.
+        None if kernel.found_by == FoundBy::Registers && kernel.anchor.is_none() => false,
         None => matches!(read_trampoline(memory, kernel), Trampoline::Disagrees),
     }
+}
+
+/// Whether the guest executes nothing now, on a machine that never goes back to its firmware. Then
+/// nothing is writing over its kernel.
+pub fn rests_in_kernel(source: &Source) -> bool {
+    source.succession.is_some() && source.run().is_some_and(|run| run != Run::Running)
 }
 
 /// Whether a live guest still runs this kernel, or is paused in it. Without registers, this waits
 /// for the clock, and a paused guest cannot be told from one that is rebooting.
 pub fn is_alive(source: &Source, kernel: &Kernel) -> bool {
-    let vcpus = source.registers.as_ref().and_then(|registers| registers.vcpus());
-    vcpus.is_some() && !is_superseded(source, kernel, vcpus)
+    let vcpus = source.vcpus_without_pause();
+    (vcpus.is_some() || rests_in_kernel(source)) && !is_superseded(source, kernel, vcpus)
         || ticking(source, std::slice::from_ref(kernel)).is_some()
 }
 
 /// A warning if a live guest may have left this kernel before it was found. It takes time only if
 /// the guest's clock is wrong or has stopped.
 pub fn doubt_of_life(source: &Source, kernel: &Kernel) -> Option<String> {
+    if source.succession.is_some() && source.run() == Some(Run::Crashed) {
+        return Some("the guest has crashed, and this is what it left".into());
+    }
     if source.presence.is_none() || kernel.found_by == FoundBy::Registers {
         return None;
     }

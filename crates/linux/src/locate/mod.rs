@@ -12,11 +12,12 @@ pub(crate) mod vmcoreinfo;
 use std::fmt;
 
 use exoscope_memory::x86_64::{PageTables, Vcpu};
-use exoscope_memory::{PAGE_SIZE, PhysAddr, PhysicalMemory, ReadPlan, Source};
+use exoscope_memory::{PAGE_SIZE, PhysAddr, PhysicalMemory, ReadPlan, Run, Source};
 
 use self::image::Finder;
+pub(crate) use self::image::IMAGE;
 use self::liveness::ticking;
-pub use self::liveness::{doubt_of_life, is_alive, is_superseded, is_tick};
+pub use self::liveness::{doubt_of_life, is_alive, is_superseded, is_tick, rests_in_kernel};
 use crate::{AttachError, Kernel, Phase};
 
 /// The process whose tables a vCPU was using may exit before they are read.
@@ -57,7 +58,9 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
     let found = find(source, search);
     source.check_presence()?;
     source.layouts.iter().try_for_each(|memory| memory.health())?;
-    let mut kernel = found?;
+    let mut kernel = found.map_err(|failure| {
+        if source.run() == Some(Run::Unstarted) { AttachError::Unstarted } else { failure }
+    })?;
     ram_layout::choose(source, &mut kernel);
 
     let memory = kernel.memory(source);

@@ -59,15 +59,9 @@ pub(crate) fn open(path: &Path) -> Result<Opened, OpenError> {
     let files: Arc<[RamFile]> = [RamFile::new(file).map_err(failed)?].into();
     let memory =
         |layout| Box::new(MappedRam::new(files.clone(), layout)) as Box<dyn PhysicalMemory>;
-    let mut source = Source::new(layouts.iter().map(memory).collect());
+    let mut source = Source::new(description.into(), layouts.iter().map(memory).collect());
     if !vcpus.is_empty() {
         source.registers = Some(Box::new(Saved(vcpus)));
     }
-    Ok(Opened {
-        source,
-        name: path.display().to_string(),
-        uuid: None,
-        description: description.into(),
-        file: Some(path.into()),
-    })
+    Ok(Opened { source, name: path.display().to_string(), uuid: None, file: Some(path.into()) })
 }

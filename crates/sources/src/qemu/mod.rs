@@ -54,14 +54,14 @@ fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<O
         None => guess::layouts(&process.command_line, &maps)?,
     };
     let (memories, kind) = backing::open(process, &maps, layouts)?;
-    let mut source = Source::new(memories);
+    let route = if monitor.is_some() { "with QMP" } else { "without QMP" };
+    let mut source =
+        Source::new(format!("QEMU (pid {}), {kind}, {route}", process.pid()), memories);
     source.presence = Some(Box::new(presence));
     let guest = process.vm();
-    let route = if monitor.is_some() { "with QMP" } else { "without QMP" };
     if let Some((socket, _)) = monitor {
         source.registers = Some(Box::new(Monitor::new(socket)));
         source.run_state = Some(Box::new(Monitor::new(socket)));
     }
-    let description = format!("QEMU (pid {}), {kind}, {route}", process.pid());
-    Ok(Opened { source, name: guest.name, uuid: guest.uuid, description, file: None })
+    Ok(Opened { source, name: guest.name, uuid: guest.uuid, file: None })
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use exoscope_memory::x86_64::Vcpu;
-use exoscope_memory::{PhysAddr, Registers, RunState};
+use exoscope_memory::{PhysAddr, Registers, Run, RunState};
 use serde_json::json;
 
 use super::FOUND_SOCKET_PATIENCE;
@@ -63,9 +63,10 @@ impl Registers for Monitor {
 }
 
 impl RunState for Monitor {
-    fn is_paused(&self) -> Option<bool> {
+    fn now(&self) -> Option<Run> {
         let mut qmp = Qmp::connect(&self.socket, RUN_STATE_PATIENCE).ok()?;
-        Some(!qmp.execute("query-status", json!({})).ok()?["running"].as_bool()?)
+        let runs = qmp.execute("query-status", json!({})).ok()?["running"].as_bool()?;
+        Some(if runs { Run::Running } else { Run::Paused })
     }
 }
 

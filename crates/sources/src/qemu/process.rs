@@ -42,12 +42,12 @@ pub(crate) fn exited() -> SourceLost {
 /// Every QEMU on this host that emulates a machine.
 pub(crate) fn processes() -> Vec<QemuProcess> {
     let all = all_processes().into_iter().flatten().flatten();
-    all.filter_map(QemuProcess::read).filter(QemuProcess::has_qemus_name).collect()
+    all.filter_map(QemuProcess::read).filter(QemuProcess::runs_a_guest).collect()
 }
 
 impl QemuProcess {
     pub fn new(pid: i32) -> Option<Self> {
-        Self::read(Process::new(pid).ok()?).filter(Self::has_qemus_name)
+        Self::read(Process::new(pid).ok()?).filter(Self::runs_a_guest)
     }
 
     fn read(process: Process) -> Option<Self> {
@@ -57,9 +57,11 @@ impl QemuProcess {
         Some(Self { process, command_line: CommandLine::new(arguments) })
     }
 
-    fn has_qemus_name(&self) -> bool {
+    fn runs_a_guest(&self) -> bool {
         let program = self.command_line.program();
-        program.starts_with("qemu-system-") || ["qemu-kvm", "kvm", "qemu"].contains(&program)
+        // Under Xen, a QEMU only serves a domain's devices.
+        (program.starts_with("qemu-system-") || ["qemu-kvm", "kvm", "qemu"].contains(&program))
+            && self.command_line.values(&["xen-domid"]).next().is_none()
     }
 
     /// The QEMU that answers on this connection: the process that holds its first vCPU's thread.
@@ -232,7 +234,7 @@ mod tests {
         let command_line = CommandLine::new(arguments.split(' ').map(Into::into).collect());
         let qemu = QemuProcess { process: Process::myself().unwrap(), command_line };
         let guest = qemu.vm();
-        assert!(qemu.has_qemus_name());
+        assert!(qemu.runs_a_guest());
         assert_eq!((guest.name.as_str(), guest.hypervisor), ("db", "proxmox"));
         assert_eq!((guest.id.as_deref(), guest.uuid.as_deref()), (Some("104"), Some("0b7e-55aa")));
         assert_eq!(qemu.qmp_sockets(), [Path::new("/run/104.qmp")]);

@@ -1,0 +1,95 @@
+//! Whatever keeps a domain from being read is named, with the next step.
+
+use exoscope_lab::Kernel;
+use exoscope_lab::xen::{Config, Dom0, GuestType};
+
+use super::Stage;
+use super::support::{Watching, outcome, run};
+use crate::support::{self, Result};
+
+#[test]
+fn a_host_that_is_no_dom0_says_so() {
+    let is_xen = std::fs::read_to_string("/sys/hypervisor/type").is_ok_and(|name| name == "xen\n");
+    let cause = if is_xen { "Xen" } else { "does not run on Xen" };
+    support::run("ps", "xen:exoscope-has-no-such-guest").assert_error(cause);
+}
+
+/// The setting that gives a guest a copy of the command.
+pub fn ramdisk_with_exoscope(dom0: &Dom0, kernel: Kernel) -> Result<String> {
+    let files =
+        "bin/exoscope lib64 lib64/* lib lib/* lib/*/libc.so.6 lib/*/libgcc_s.so.1 lib/*/libm.so.6";
+    dom0.run(&format!(
+        "{{ cat /boot/{}/initramfs; ls -d {files} | cpio -o -H newc; }} >/boot/with-exoscope",
+        kernel.name
+    ))?;
+    Ok(r#"ramdisk="/boot/with-exoscope";"#.into())
+}
+
+pub fn each_obstacle_is_named(Stage { dom0, domain, target, config }: &Stage<'_>) -> Result {
+    for missing in ["xen:nobody", "xen:999", "xen:", "nobody", "xen:../0"] {
+        run(dom0, &format!("ps {missing}")).assert_error("no such Xen domain");
+    }
+    run(dom0, "ps xen:0").assert_error("that is dom0");
+    run(domain, &format!("ps {target}")).assert_error("a Xen guest, not dom0");
+    assert!(run(domain, "doctor").stdout.contains("not dom0"));
+
+    let as_nobody = |words: &str| outcome(dom0, &format!("su nobody -c 'exoscope {words}'"));
+    for words in [&format!("ps {target}"), &format!("ps {}", domain.name()), "vms", "watch"] {
+        as_nobody(words).assert_error("only root may");
+    }
+    let doctor = as_nobody("doctor --json").clean_rows().remove(0);
+    assert_eq!(doctor["fix"], "sudo '/bin/exoscope' vms");
+
+    // Each fault is a file that is covered, for one command.
+    let with = |file: &str, text: &str| {
+        let cover = format!("echo {text} >/tmp/cover; mount --bind /tmp/cover {file}");
+        outcome(dom0, &format!("unshare -m sh -c '{cover}; exoscope ps {target}'"))
+    };
+    let minor = "/sys/hypervisor/version/minor";
+    with(minor, "99").assert_error("interface of Xen 4.99 is not known");
+    with(minor, "16").assert_error("refuses that release's control interface");
+    let library = with("/lib/x86_64-linux-gnu/libxenforeignmemory.so.1", "");
+    library.assert_error("library cannot be loaded");
+    assert!(library.stderr.contains("apt-get install libxenforeignmemory1"));
+    let daemon = "$(cat /run/xenstored.pid)";
+    dom0.run(&format!("kill -STOP {daemon}"))?;
+    let silent = run(dom0, &format!("ps {target}"));
+    dom0.run(&format!("kill -CONT {daemon}"))?;
+    silent.assert_error("XenStore does not answer");
+
+    let unborn = Config { name: "unborn".into(), ..Config::new(GuestType::Pv, config.kernel) };
+    dom0.run(&unborn.command("-p"))?;
+    let refusal = run(dom0, "ps xen:unborn");
+    let mut watching = Watching::start(dom0, "xen:unborn")?;
+    let warning = watching.lines.until(|_| true)?.concat();
+    dom0.run("xl destroy unborn")?;
+    refusal.assert_error("still being built");
+    assert!(
+        warning.contains("waiting for the guest to boot") && warning.contains("still being built")
+    );
+    assert_eq!(watching.end()?["reason"], "the domain was destroyed");
+    Ok(())
+}
+
+/// Where a PV guest tells the toolstack to find its frames.
+pub fn a_forged_frame_list_changes_nothing(stage: &mut Stage<'_>) -> Result {
+    let Stage { dom0, domain, target, .. } = stage;
+    let memory = domain.memory()?;
+    let shared = memory.read(memory.symbol("HYPERVISOR_shared_info")?)?;
+    let mut forgery = Vec::new();
+    for field in ["max_pfn", "pfn_to_mfn_frame_list_list", "p2m_cr3", "p2m_vaddr"] {
+        let offset =
+            memory.offset("shared_info", "arch")? + memory.offset("arch_shared_info", field)?;
+        forgery.push((shared + offset, u64::MAX - 0xfff));
+    }
+    let edit = memory.write(&forgery)?;
+    let (listing, check) =
+        (run(dom0, &format!("ps {target}")), run(dom0, &format!("check {target}")));
+    memory.undo(edit)?;
+    assert!(
+        listing.stdout.contains("a-very-long-process-name") && listing.stderr.is_empty(),
+        "{listing:?}"
+    );
+    assert_eq!(check.status, Some(0), "{check:?}");
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! The command in dom0 of real Xen. A boot is slow, so each serves many scenes, in order.
+//!
+//! `EXOSCOPE_SCENES` chooses the scenes whose names hold one of its words.
+
+mod bad_input;
+mod life;
+mod mappings;
+mod reading;
+mod support;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use exoscope_lab::Kernel;
+use exoscope_lab::xen::GuestType::{Hvm, Pv, Pvh};
+use exoscope_lab::xen::{Config, Dom0, Domain, GuestType, Host, Release};
+
+use crate::oracle::populate;
+use crate::support::{PROGRAM, Result};
+
+#[test]
+fn pv_and_pvh_on_xen_4_17() -> Result {
+    life::serve_if_in_dom0();
+    perform(Release::V4_17, &[(Pv, Kernel::V6_12), (Pvh, Kernel::V6_1)])
+}
+
+#[test]
+#[ignore = "slow"]
+fn hvm_on_xen_4_17() -> Result {
+    perform(Release::V4_17, &[(Hvm, Kernel::V6_1)])
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_type_on_xen_4_20() -> Result {
+    perform(Release::V4_20, &[(Pv, Kernel::V6_1), (Pvh, Kernel::V6_12), (Hvm, Kernel::V6_12)])
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_other_kernels_are_read() -> Result {
+    let kernels = [Kernel::V5_10, Kernel::V6_12_RT, Kernel::V7];
+    let dom0 = Host { kernels: kernels.into(), ..Host::new(Release::V4_17, Kernel::V7, PROGRAM) }
+        .boot()?;
+    for (kernel, guest_type) in kernels.into_iter().flat_map(|kernel| [(kernel, Pv), (kernel, Pvh)])
+    {
+        let mut guest = Stage::new(&dom0, Config::new(guest_type, kernel))?;
+        reading::listings_equal_the_guests_own(&mut guest)?;
+        reading::marks_are_found_and_cleared(&mut guest)?;
+    }
+    Ok(())
+}
+
+/// One guest, and its host.
+struct Stage<'a> {
+    dom0: &'a Dom0,
+    domain: Domain<'a>,
+    config: Config,
+    target: String,
+}
+
+impl<'a> Stage<'a> {
+    fn new(dom0: &'a Dom0, config: Config) -> Result<Self> {
+        let domain = dom0.create(&config)?;
+        populate(&domain)?;
+        Ok(Self { dom0, domain, target: format!("xen:{}", config.name), config })
+    }
+}
+
+fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
+    let mut host = Host::new(release, guests[0].1, PROGRAM);
+    host.kernels
+        .extend(guests.iter().map(|guest| guest.1).filter(|&kernel| kernel != guests[0].1).take(1));
+    host.programs.push((std::env::current_exe()?, "tests"));
+    host.with_hvm = guests.iter().any(|guest| guest.0 == Hvm);
+    let dom0 = host.boot()?;
+    let ramdisk = bad_input::ramdisk_with_exoscope(&dom0, guests[0].1)?;
+    let mut stages = Vec::new();
+    for &(guest_type, kernel) in guests {
+        let mut config = Config::new(guest_type, kernel);
+        config.settings = r#"on_crash="preserve";"#.into();
+        if guest_type == Pv {
+            config.settings += "vcpus=2;";
+        }
+        if stages.is_empty() {
+            config.settings += &ramdisk;
+        }
+        stages.push(Stage::new(&dom0, config)?);
+    }
+
+    let mut failed = Vec::new();
+    macro_rules! scene {
+        ($scene:path, $stage:expr, $label:expr) => {
+            let name = format!("{} ({})", stringify!($scene), $label);
+            failed.extend(play(&name, || $scene($stage)).then_some(name));
+        };
+    }
+    macro_rules! on_each {
+        ($($scene:path),*) => {$(
+            for stage in &mut stages {
+                scene!($scene, stage, stage.config.name.clone());
+            }
+        )*};
+    }
+    scene!(reading::guests_are_discovered, &stages, "all");
+    scene!(bad_input::each_obstacle_is_named, &stages[0], "any");
+    on_each!(reading::listings_equal_the_guests_own, reading::marks_are_found_and_cleared);
+    scene!(mappings::a_minute_of_forks_sees_no_pause, &stages, "all");
+    on_each!(mappings::a_balloon_is_neither_held_up_nor_misread);
+    for stage in &mut stages {
+        let name = stage.config.name.clone();
+        // A PV guest's frames are the machine's, so none can be swapped; and only it has a list.
+        if stage.config.guest_type == Pv {
+            scene!(bad_input::a_forged_frame_list_changes_nothing, stage, name);
+        } else {
+            scene!(mappings::a_page_that_is_swapped_unseen_is_found_again, stage, name);
+        }
+    }
+    on_each!(
+        life::pause_save_and_restore_are_reported,
+        life::a_reboot_is_followed,
+        life::a_crash_is_reported_and_its_remains_are_read,
+        life::no_zombie_stays
+    );
+    assert_eq!(failed, [""; 0]);
+    Ok(())
+}
+
+/// Says whether the scene failed. The next is played all the same.
+fn play(name: &str, scene: impl FnOnce() -> Result) -> bool {
+    let chosen = std::env::var("EXOSCOPE_SCENES");
+    if chosen.is_ok_and(|words| !words.split(' ').any(|word| name.contains(word))) {
+        println!("{name}: left out");
+        return false;
+    }
+    let start = Instant::now();
+    let outcome = catch_unwind(AssertUnwindSafe(|| scene().unwrap()));
+    println!(
+        "{name}: {} in {:.0?}",
+        if outcome.is_ok() { "ok" } else { "FAILED" },
+        start.elapsed()
+    );
+    outcome.is_err()
+}

@@ -1,0 +1,119 @@
+//! One domain id, from its creation to its end.
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use exoscope_memory::x86_64::Vcpu;
+use exoscope_memory::{Presence, Registers, Run, RunState, SourceLost};
+
+use super::control::DomainInfo;
+use super::host::Xen;
+use super::store;
+use crate::OpenError;
+
+pub(super) struct Domain {
+    pub xen: &'static Xen,
+    pub id: u16,
+    /// What Xen last said of it.
+    last: Mutex<DomainInfo>,
+    lost: OnceLock<SourceLost>,
+}
+
+impl Domain {
+    pub fn open(xen: &'static Xen, id: u16) -> Result<Self, OpenError> {
+        let info = xen.control.domain(id).map_err(|error| match error.raw_os_error() {
+            Some(libc::EACCES) => OpenError::unusable(
+                format!("this Xen {} refuses that release's control interface", xen.version),
+                "use a release build of Xen; if it is one, check its XSM policy",
+            ),
+            _ => OpenError::denied(
+                format!("Xen does not tell the domain's state: {error}"),
+                "run as root in dom0, and check Xen's XSM policy",
+            ),
+        })?;
+        let last = Mutex::new(info.ok_or_else(super::no_such_domain)?);
+        Ok(Self { xen, id, last, lost: OnceLock::new() })
+    }
+
+    /// Asks Xen for its state. Once it is gone, this gives the last.
+    pub fn info(&self) -> DomainInfo {
+        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.lost.get().is_none() {
+            match self.xen.control.domain(self.id) {
+                // An id is used again in time.
+                Ok(Some(info)) if info.uuid == last.uuid && !info.is_dying() => *last = info,
+                Ok(dead) => {
+                    // While a page of it is mapped, Xen still knows why it ended.
+                    *last = dead.filter(|info| info.uuid == last.uuid).unwrap_or(*last);
+                    self.lose(epitaph(last.run()));
+                }
+                Err(error) => {
+                    self.lose(&format!("Xen no longer tells the domain's state: {error}"))
+                }
+            }
+        }
+        *last
+    }
+
+    /// Fails once it is gone.
+    pub fn check(&self) -> Result<(), SourceLost> {
+        self.info();
+        self.health()
+    }
+
+    /// Fails once it is known to be gone.
+    pub fn health(&self) -> Result<(), SourceLost> {
+        self.lost.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Tells a frame that it never had from one that its end has taken. Xen calls a domain dying
+    /// only after all of them are gone.
+    pub fn explain_absence(&self) {
+        let run = self.info().run();
+        if !matches!(run, Run::Running | Run::Idle)
+            && self.health().is_ok()
+            && store::has_dropped(self.id)
+        {
+            self.lose(epitaph(run));
+        }
+    }
+
+    pub fn lose(&self, reason: &str) {
+        let _ = self.lost.set(SourceLost(reason.into()));
+    }
+}
+
+fn epitaph(last: Run) -> &'static str {
+    match last {
+        Run::Suspended => "the domain was saved, or moved to another host",
+        Run::Rebooting => "the domain has ended, to reboot",
+        Run::Crashed => "the domain has crashed",
+        Run::PoweredOff => "the domain has shut down",
+        Run::Unstarted | Run::Running | Run::Idle | Run::Paused => "the domain was destroyed",
+    }
+}
+
+/// A domain's abilities as a source.
+pub(super) struct Handle(pub Arc<Domain>);
+
+impl Registers for Handle {
+    fn vcpus(&self) -> Option<Vec<Vcpu>> {
+        let Domain { xen, id, .. } = *self.0;
+        Some(self.0.info().vcpus().filter_map(|vcpu| xen.control.vcpu(id, vcpu)).collect())
+    }
+
+    fn pauses(&self) -> bool {
+        true
+    }
+}
+
+impl RunState for Handle {
+    fn now(&self) -> Option<Run> {
+        Some(self.0.info().run())
+    }
+}
+
+impl Presence for Handle {
+    fn check(&self) -> Result<(), SourceLost> {
+        self.0.check()
+    }
+}

@@ -1,0 +1,89 @@
+//! Loads Xen's stable libraries. Their file names fix their functions' types.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_uint, c_void};
+use std::io;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+use crate::OpenError;
+
+/// A library that stays loaded, so that its functions stay valid.
+pub(super) struct Library {
+    library: ManuallyDrop<libloading::Library>,
+    file: &'static str,
+}
+
+/// What a library's `open` gave. It is never closed, and the libraries let threads share it.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Connection(NonNull<c_void>);
+
+// SAFETY: libxencall locks its buffers, and libxenforeignmemory keeps only a descriptor.
+unsafe impl Send for Connection {}
+// SAFETY: as above.
+unsafe impl Sync for Connection {}
+
+/// `xentoollog_logger`. Without one, the libraries write to standard error.
+#[repr(C)]
+struct Logger {
+    message: extern "C" fn(),
+    progress: Option<extern "C" fn()>,
+    destroy: Option<extern "C" fn()>,
+}
+
+extern "C" fn ignore() {}
+
+static SILENT: Logger = Logger { message: ignore, progress: None, destroy: None };
+
+impl Library {
+    pub fn load(file: &'static str) -> Result<Self, OpenError> {
+        // SAFETY: Xen's libraries do nothing when they are loaded.
+        let library =
+            unsafe { libloading::Library::new(file) }.map_err(|error| lacking(file, &error))?;
+        Ok(Self { library: ManuallyDrop::new(library), file })
+    }
+
+    /// # Safety
+    ///
+    /// `F` must be the function's type.
+    pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, OpenError> {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        let symbol = unsafe { self.library.get::<F>(name.as_bytes()) };
+        Ok(*symbol.map_err(|error| lacking(self.file, &error))?)
+    }
+
+    /// Opens the privileged device.
+    ///
+    /// # Safety
+    ///
+    /// The function must take a logger and flags, and return a handle.
+    pub unsafe fn connect(&self, open: &str) -> Result<Connection, OpenError> {
+        type Open = unsafe extern "C" fn(*const Logger, c_uint) -> Option<Connection>;
+        // SAFETY: the caller vouches for the type, and the libraries only read the logger.
+        unsafe { self.function::<Open>(open)?(&SILENT, 0) }.ok_or_else(|| {
+            refused("Xen's privileged device", "load its driver: modprobe xen-privcmd")
+        })
+    }
+}
+
+fn lacking(file: &str, error: &libloading::Error) -> OpenError {
+    // The number in a library's file name ends the name of its package.
+    let package = file.replace(".so.", "");
+    OpenError::unusable(
+        format!("Xen's library cannot be loaded: {error}"),
+        format!("install Xen's tools; on Debian and Ubuntu: apt-get install {package}"),
+    )
+}
+
+/// Why the last call could not open something, where `hint` is for any cause but a lack of rights.
+pub(super) fn refused(what: &str, hint: &str) -> OpenError {
+    let error = io::Error::last_os_error();
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => OpenError::denied(
+            format!("permission denied: only root may open {what}"),
+            "run as root",
+        ),
+        _ => OpenError::unusable(format!("{what} cannot be opened: {error}"), hint),
+    }
+}

@@ -1,0 +1,95 @@
+//! A guest of Xen's, read from dom0 through Xen's stable libraries, which are loaded on first use.
+//!
+//! A physical address here is what the guest's page tables hold: a guest frame under PVH and HVM,
+//! and a machine frame under PV. Xen takes both as they are, and refuses any that the guest does
+//! not own. So a PV guest's own list of its frames is never read.
+
+mod control;
+mod domain;
+mod foreign;
+mod host;
+mod leases;
+mod library;
+mod ram;
+mod store;
+
+use std::sync::Arc;
+
+use exoscope_memory::{Source, Succession};
+
+use self::domain::{Domain, Handle};
+use self::host::Xen;
+pub(crate) use self::host::is_dom0;
+pub use self::host::{XenHost, xen_host};
+use self::ram::ForeignRam;
+use self::store::Entry;
+use crate::{OpenError, Opened, Vm};
+
+pub(crate) fn vms() -> Result<Vec<Vm>, OpenError> {
+    host::ensure_dom0()?;
+    Ok(store::guests()?.iter().map(vm).collect())
+}
+
+fn vm(entry: &Entry) -> Vm {
+    Vm {
+        name: entry.name.clone(),
+        target: format!("xen:{}", entry.id),
+        hypervisor: "xen",
+        pid: None,
+        uuid: entry.uuid.clone(),
+        id: Some(entry.id.to_string()),
+    }
+}
+
+pub(crate) fn open(name: &str) -> Result<Opened, OpenError> {
+    let xen = Xen::get()?;
+    if name == "0" || name == "Domain-0" {
+        let hint = "name one of its guests; `exoscope vms` lists them";
+        return Err(OpenError::unusable("that is dom0, in which exoscope runs", hint));
+    }
+    let mut matches = store::guests()?;
+    matches.retain(|entry| vm(entry).answers_to(name));
+    // As for `xl`, a number is an id first.
+    let entry = matches.iter().find(|entry| entry.id.to_string() == name).or(matches.first());
+    let entry = entry.ok_or_else(no_such_domain)?;
+    let (name, uuid) = (entry.name.clone(), entry.uuid.clone());
+    Ok(Opened { source: source(xen, entry)?, name, uuid, file: None })
+}
+
+fn no_such_domain() -> OpenError {
+    OpenError::not_found(
+        "no such Xen domain",
+        "`exoscope vms` lists the running guests; names are case-sensitive",
+    )
+}
+
+fn source(xen: &'static Xen, entry: &Entry) -> Result<Source, OpenError> {
+    let domain = Arc::new(Domain::open(xen, entry.id)?);
+    let kind = entry.kind.as_deref().map(|kind| format!(", {kind}")).unwrap_or_default();
+    let description = format!("Xen {} (domain {}){kind}", xen.version, entry.id);
+    let mut source = Source::new(description, vec![Box::new(ForeignRam::new(domain.clone())?)]);
+    source.registers = Some(Box::new(Handle(domain.clone())));
+    source.run_state = Some(Box::new(Handle(domain.clone())));
+    source.presence = Some(Box::new(Handle(domain.clone())));
+    source.succession = Some(Box::new(Heir { domain, entry: entry.clone() }));
+    Ok(source)
+}
+
+/// Finds the domain that takes the place of one that has ended.
+struct Heir {
+    domain: Arc<Domain>,
+    entry: Entry,
+}
+
+impl Succession for Heir {
+    fn next(&self) -> Option<Source> {
+        let mut guests = store::guests().ok()?;
+        // A restore may ask for the old id again.
+        guests.retain(|entry| entry.id != self.entry.id || self.domain.check().is_err());
+        // The UUID survives `xl rename`, and the name a restart from another configuration.
+        let same_uuid = |entry: &&Entry| entry.uuid.is_some() && entry.uuid == self.entry.uuid;
+        let same_name = |entry: &&Entry| entry.name == self.entry.name;
+        let heir = guests.iter().find(same_name).or_else(|| guests.iter().find(same_uuid))?;
+        source(self.domain.xen, heir).ok().filter(|source| source.check_presence().is_ok())
+    }
+}

@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+# Runs on the host, in dom0's root: copies in Xen's tools, and only the libraries that they load.
+version=$1 c_library=$2 packages=$3 emulator=${4:-}
+tools=usr/lib/xen-$version
+libraries=lib/x86_64-linux-gnu
+
+gcc -O2 -Wall -Wextra -Werror poke.c -o bin/poke
+rm poke.c
+install -D -t "$tools/bin" \
+    "$packages/$tools"/bin/{xl,xenstored,xenconsoled,xen-init-dom0,xentrace,libxl-save-helper}
+ln -s "xen-$version" usr/lib/xen
+install -t bin "$packages"/usr/bin/{xenstore-read,strace}
+search=$c_library:$packages/usr/$libraries:$packages/$libraries
+if [ -n "$emulator" ]; then
+    install -D -t "$tools/boot" "$packages/$tools/boot/hvmloader"
+    install -D -t usr/libexec "$emulator/usr/libexec/xen-qemu-system-i386"
+    install -D -t usr/share/seabios "$emulator/usr/share/seabios/bios-256k.bin"
+    install -D -t usr/share/qemu "$emulator"/usr/share/qemu/{linuxboot*,kvmvapic}.bin
+    install -D -t usr/share/qemu/keymaps "$emulator/usr/share/qemu/keymaps/en-us"
+    search=$search:$emulator/usr/$libraries:$emulator/$libraries
+fi
+
+loader=$c_library/ld-linux-x86-64.so.2
+install -D -t lib64 "$loader"
+find bin usr -type f \( -path '*bin/*' -o -path '*libexec/*' \) -print0 |
+    xargs -0 -n1 "$loader" --library-path "$search" --list |
+    awk '$2 == "=>" { print $3 }' | sort -u | xargs install -D -t "$libraries"

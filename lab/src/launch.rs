@@ -1,0 +1,53 @@
+//! Starts a QEMU that belongs to the lab.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::{Context, Result};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{PTracer, Signal, set_parent_process_death_signal, set_ptracer};
+use tempfile::TempDir;
+
+use crate::{Guest, KernelFiles};
+
+/// A QEMU with no devices yet, and the folder for its files.
+pub(crate) fn prepare() -> Result<(Command, TempDir)> {
+    let mut qemu = Command::new("qemu-system-x86_64");
+    qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
+    Ok((qemu, tempfile::Builder::new().prefix("exoscope-lab-").tempdir()?))
+}
+
+/// Starts it, with the guest's shell on its standard streams. It ends with the calling thread.
+pub(crate) fn start(
+    mut qemu: Command,
+    folder: TempDir,
+    kernel: Option<KernelFiles>,
+) -> Result<Guest> {
+    static STARTED: AtomicU32 = AtomicU32::new(0);
+    let name = format!("lab-{}-{}", std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
+    let (monitor, their_monitor) = UnixStream::pair()?;
+    qemu.args(["-name", &name]);
+    qemu.args(["-chardev", &format!("socket,id=lab,fd={}", their_monitor.as_raw_fd())]);
+    qemu.args(["-mon", "lab,mode=control"]);
+    qemu.stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(File::create(folder.path().join("stderr"))?);
+    let prepare = move || {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        // Lets the product read private RAM without root under Yama. Fails where Yama is absent.
+        let _ = set_ptracer(PTracer::Any);
+        Ok(fcntl_setfd(&their_monitor, FdFlags::empty())?)
+    };
+    #[allow(unsafe_code)]
+    // SAFETY: the closure only makes system calls, which is safe between fork and exec.
+    unsafe {
+        qemu.pre_exec(prepare)
+    };
+    let child = qemu.spawn().context("cannot run QEMU; `make setup` installs it")?;
+    drop(qemu);
+    Guest::new(name, child, monitor, folder, kernel)
+}

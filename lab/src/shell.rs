@@ -1,0 +1,68 @@
+//! The shell that process 1 of each lab guest offers.
+
+use std::cell::RefCell;
+use std::fs;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::lines::Lines;
+
+/// Runs commands in a guest.
+pub struct Shell {
+    input: RefCell<Box<dyn Write + Send>>,
+    output: Lines,
+    /// QEMU's folder, whose logs explain a failure.
+    logs: PathBuf,
+}
+
+impl Shell {
+    pub(crate) fn new(
+        input: impl Write + Send + 'static,
+        output: Lines,
+        logs: impl Into<PathBuf>,
+    ) -> Self {
+        Self { input: RefCell::new(Box::new(input)), output, logs: logs.into() }
+    }
+
+    /// Waits for the current boot to reach its shell.
+    pub fn wait_for_shell(&self) -> Result<()> {
+        self.output.until(|line| line.ends_with("@@ready")).with_context(|| self.diagnosis())?;
+        Ok(())
+    }
+
+    /// Runs one line of shell in the guest, and returns its output if it succeeds.
+    pub fn run(&self, line: &str) -> Result<String> {
+        let mut lines = self.exchange(line, "@@done ")?;
+        let status = lines.pop().unwrap_or_default();
+        let output = lines.join("\n").trim_end().to_owned();
+        ensure!(status == "@@done 0", "`{line}` failed in the guest: {output}");
+        Ok(output)
+    }
+
+    /// Starts a process of this name that only sleeps, and returns its pid.
+    pub fn start_idle(&self, name: &str) -> Result<u32> {
+        Ok(self.run(&format!("workload idle 1 {name}"))?.parse()?)
+    }
+
+    /// Sends a command, and returns the lines up to the one that has `end` in it.
+    pub(crate) fn exchange(&self, command: &str, end: &str) -> Result<Vec<String>> {
+        loop {
+            self.input.borrow_mut().write_all(format!("@@run {command}\n").as_bytes())?;
+            let lines = (self.output.until(|line| line.contains(end) || line == "@@again"))
+                .with_context(|| format!("{command}: {}", self.diagnosis()))?;
+            if lines.last().is_some_and(|line| line != "@@again") {
+                return Ok(lines);
+            }
+        }
+    }
+
+    pub(crate) fn diagnosis(&self) -> String {
+        let read = |name| {
+            let bytes = fs::read(self.logs.join(name)).unwrap_or_default();
+            String::from_utf8_lossy(&bytes).into_owned()
+        };
+        format!("QEMU said {:?}, and the console {:?}", read("stderr"), read("console"))
+    }
+}

@@ -1,0 +1,62 @@
+//! A command that runs in dom0 beside its shell, with a port of its own.
+
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result};
+
+use super::Dom0;
+use crate::Lines;
+
+/// A command in dom0. Dropping it ends the command and all that it started.
+pub struct Job<'a> {
+    dom0: &'a Dom0,
+    port: usize,
+    /// Its process group, which a shell that outlives it leads.
+    group: u32,
+    pub(super) stream: UnixStream,
+}
+
+impl Dom0 {
+    /// Starts one line of shell. Its output, errors too, ends with a line `@@exit STATUS`.
+    pub fn spawn(&self, line: &str) -> Result<(Job<'_>, Lines)> {
+        let port = self.free_ports.borrow_mut().pop_front().context("dom0 has no free port")?;
+        let stream = UnixStream::connect(self.machine.folder().join(format!("port{port}")))?;
+        let output = Lines::new(stream.try_clone()?).patient();
+        // A port reads as ended until the host has connected, and a write waits for that.
+        let script =
+            format!("exec <>/dev/vport0p{port} >&0 2>&1; echo @@open; {line}; echo @@exit $?");
+        let quoted = script.replace('\'', r"'\''");
+        let group = self.run(&format!("setsid sh -c '{quoted}' & echo $!"))?.parse()?;
+        let job = Job { dom0: self, port, group, stream };
+        output.until(|line| line.ends_with("@@open"))?;
+        Ok((job, output))
+    }
+}
+
+impl Job<'_> {
+    /// The id of the process that the command's shell has started, once it has.
+    pub fn pid(&self) -> Result<u32> {
+        let children = format!("cat /proc/{0}/task/{0}/children", self.group);
+        Ok(self.dom0.run(&children)?.parse()?)
+    }
+
+    /// Sends that process a signal, such as `INT`.
+    pub fn signal(&self, name: &str) -> Result<()> {
+        self.dom0.run(&format!("kill -{name} {}", self.pid()?)).map(drop)
+    }
+
+    /// Gives the command a line of input.
+    pub fn send(&self, line: &str) -> Result<()> {
+        Ok((&self.stream).write_all(format!("{line}\n").as_bytes())?)
+    }
+}
+
+impl Drop for Job<'_> {
+    fn drop(&mut self) {
+        let _ = self.dom0.run(&format!("kill -KILL -{} 2>/dev/null; true", self.group));
+        let _ = self.stream.shutdown(Shutdown::Both);
+        self.dom0.free_ports.borrow_mut().push_back(self.port);
+    }
+}
