@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Runs on the host, in dom0's root: copies in Xen's tools, and only the libraries that they load.
-version=$1 c_library=$2 packages=$3 emulator=${4:-}
+version=$1 c_library=$2 packages=$3 device_model=${4:-}
 tools=usr/lib/xen-$version
 libraries=lib/x86_64-linux-gnu
 
@@ -11,13 +11,13 @@ install -D -t "$tools/bin" \
 ln -s "xen-$version" usr/lib/xen
 install -t bin "$packages"/usr/bin/{xenstore-read,strace}
 search=$c_library:$packages/usr/$libraries:$packages/$libraries
-if [ -n "$emulator" ]; then
+if [ -n "$device_model" ]; then
     install -D -t "$tools/boot" "$packages/$tools/boot/hvmloader"
-    install -D -t usr/libexec "$emulator/usr/libexec/xen-qemu-system-i386"
-    install -D -t usr/share/seabios "$emulator/usr/share/seabios/bios-256k.bin"
-    install -D -t usr/share/qemu "$emulator"/usr/share/qemu/{linuxboot*,kvmvapic}.bin
-    install -D -t usr/share/qemu/keymaps "$emulator/usr/share/qemu/keymaps/en-us"
-    search=$search:$emulator/usr/$libraries:$emulator/$libraries
+    install -D -t usr/libexec "$device_model/usr/libexec/xen-qemu-system-i386"
+    install -D -t usr/share/seabios "$device_model/usr/share/seabios/bios-256k.bin"
+    install -D -t usr/share/qemu "$device_model"/usr/share/qemu/{linuxboot*,kvmvapic}.bin
+    install -D -t usr/share/qemu/keymaps "$device_model/usr/share/qemu/keymaps/en-us"
+    search=$search:$device_model/usr/$libraries:$device_model/$libraries
 fi
 
 loader=$c_library/ld-linux-x86-64.so.2

@@ -3,8 +3,9 @@
  * It answers each line of input with a number. All numbers are in hex.
  *
  *   r ADDRESS           reads a word
+ *   t ADDRESS           gives the frame that the page tables name
  *   w ADDRESS WORD...   writes words
- *   a                   adds a spare page, far above the domain's RAM
+ *   a FLAGS             adds a spare page, far above the domain's RAM
  *   m ADDRESS           moves a page to a new machine frame, and drops the spare one
  */
 #include <dlfcn.h>
@@ -99,11 +100,13 @@ static uint64_t serve(const char *line)
 		line += used, count++;
 	if (command == 'r' && count == 1)
 		return read_word(numbers[0]);
+	if (command == 't' && count == 1)
+		return translate(xen, domain, 0, numbers[0]);
 	if (command == 'w')
 		write_words(numbers, count / 2);
 	else if (command == 'm' && count == 1)
 		move_page(numbers[0]);
-	else if (command != 'a' || add(xen, domain, 1, 0, 0, &spare))
+	else if (command != 'a' || count != 1 || add(xen, domain, 1, 0, numbers[0], &spare))
 		errx(1, "the command %c failed", command);
 	return 0;
 }

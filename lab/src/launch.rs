@@ -14,14 +14,12 @@ use tempfile::TempDir;
 
 use crate::{Guest, KernelFiles};
 
-/// A QEMU with no devices yet, and the folder for its files.
-pub(crate) fn prepare() -> Result<(Command, TempDir)> {
-    let mut qemu = Command::new("qemu-system-x86_64");
-    qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
-    Ok((qemu, tempfile::Builder::new().prefix("exoscope-lab-").tempdir()?))
+/// A folder for one QEMU's files.
+pub(crate) fn folder() -> Result<TempDir> {
+    Ok(tempfile::Builder::new().prefix("exoscope-lab-").tempdir()?)
 }
 
-/// Starts it, with the guest's shell on its standard streams. It ends with the calling thread.
+/// Starts QEMU, with the guest's shell on its standard streams. It ends with the calling thread.
 pub(crate) fn start(
     mut qemu: Command,
     folder: TempDir,
@@ -30,7 +28,7 @@ pub(crate) fn start(
     static STARTED: AtomicU32 = AtomicU32::new(0);
     let name = format!("lab-{}-{}", std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
     let (monitor, their_monitor) = UnixStream::pair()?;
-    qemu.args(["-name", &name]);
+    qemu.args(["-name", &name, "-nodefaults", "-no-user-config", "-display", "none"]);
     qemu.args(["-chardev", &format!("socket,id=lab,fd={}", their_monitor.as_raw_fd())]);
     qemu.args(["-mon", "lab,mode=control"]);
     qemu.stdin(Stdio::piped())

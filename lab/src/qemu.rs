@@ -89,7 +89,7 @@ impl Machine {
 
     /// Starts the machine. QEMU ends with the guest's value, or with the calling thread.
     pub fn start(&self) -> Result<Guest> {
-        let (mut qemu, folder) = launch::prepare()?;
+        let (mut qemu, folder) = (Command::new("qemu-system-x86_64"), launch::folder()?);
         let dir = folder.path();
         qemu.args(["-machine", self.machine_type, "-smp", &self.cpus.to_string()]);
         // Emulation has five levels whatever the host's CPU is.

@@ -9,6 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::lines::Lines;
 
+const LOG_TAIL: usize = 4000;
+
 /// Runs commands in a guest.
 pub struct Shell {
     input: RefCell<Box<dyn Write + Send>>,
@@ -61,7 +63,7 @@ impl Shell {
     pub(crate) fn diagnosis(&self) -> String {
         let read = |name| {
             let bytes = fs::read(self.logs.join(name)).unwrap_or_default();
-            String::from_utf8_lossy(&bytes).into_owned()
+            String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(LOG_TAIL)..]).into_owned()
         };
         format!("QEMU said {:?}, and the console {:?}", read("stderr"), read("console"))
     }

@@ -42,12 +42,12 @@ impl Guest {
 
     /// The hypervisor's name for the guest, or the image's path.
     pub fn name(&self) -> &str {
-        &self.opened.name
+        &self.opened.source.name
     }
 
     /// The guest's UUID, if it has one.
     pub fn uuid(&self) -> Option<&str> {
-        self.opened.uuid.as_deref()
+        self.opened.source.uuid.as_deref()
     }
 
     /// What was doubtful in finding its kernel.

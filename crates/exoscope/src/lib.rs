@@ -15,6 +15,8 @@
 //! # Ok::<(), exoscope::Error>(())
 //! ```
 //!
+//! On Xen, opening a guest pauses each vCPU for a moment, to read its registers.
+//!
 //! Every answer is read afresh, so there is no cache to flush. [`Watch`] follows a guest over time.
 //!
 //! The first file that is mapped installs a handler for SIGBUS, so that a file which shrinks is an

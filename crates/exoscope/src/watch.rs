@@ -44,8 +44,6 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
 /// ```
 pub struct Watch {
     target: GuestText,
-    name: String,
-    uuid: Option<String>,
     watcher: Watcher,
     interval: Duration,
     due: Instant,
@@ -58,24 +56,17 @@ impl Watch {
         opened.find_writer();
         let interval = options.interval.min(LONGEST_INTERVAL);
         let watcher = Watcher::new(opened.source, interval, options.boot_timeout);
-        Ok(Self {
-            target: name,
-            name: opened.name,
-            uuid: opened.uuid,
-            watcher,
-            interval,
-            due: Instant::now(),
-        })
+        Ok(Self { target: name, watcher, interval, due: Instant::now() })
     }
 
     /// The hypervisor's name for the guest, or the image's path.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.watcher.source().name
     }
 
-    /// The guest's UUID, if it has one.
+    /// The guest's UUID, if it has one. On Xen, this and the name are those of its latest domain.
     pub fn uuid(&self) -> Option<&str> {
-        self.uuid.as_deref()
+        self.watcher.source().uuid.as_deref()
     }
 
     /// How long to wait before the next sweep, or `None` after an error or [`Event::Detached`].

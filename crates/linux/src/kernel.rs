@@ -23,6 +23,9 @@ pub struct Kernel {
     pub warnings: Vec<String>,
     /// How many bytes of the RAM that the firmware gave it are not in the source.
     pub missing_ram: u64,
+    /// Whether it takes interrupts through its IDT. One that gets them by a callback leaves their
+    /// gates empty.
+    pub has_interrupt_gates: bool,
     /// Which of the source's layouts it agrees with.
     pub(crate) ram_layout: usize,
     /// A word outside it that the next boot overwrites, even if this kernel is left intact.
@@ -81,6 +84,7 @@ impl Kernel {
             found_by: FoundBy::Registers,
             warnings: Vec::new(),
             missing_ram: 0,
+            has_interrupt_gates: true,
             ram_layout: 0,
             anchor: None,
             layouts: Layouts::default(),

@@ -7,8 +7,14 @@ use crate::{Chunk, Page, PhysAddr, ReadError, SourceLost};
 
 /// A guest or an image, as the layers above see it.
 pub struct Source {
+    /// The hypervisor's name for the guest, or an image's path.
+    pub name: String,
+    /// The guest's UUID, if it has one.
+    pub uuid: Option<String>,
     /// How it is read, for people.
     pub description: String,
+    /// Whether its hypervisor delivers interrupts by a callback, and not as the processor would.
+    pub is_paravirtualized: bool,
     /// The ways in which its RAM may be laid out, the likeliest first. The guest's kernel decides.
     pub layouts: Vec<Box<dyn PhysicalMemory>>,
     /// Its vCPUs' registers, if it gives them.
@@ -23,8 +29,11 @@ pub struct Source {
 
 impl Source {
     /// A source of memory and nothing else.
-    pub fn new(description: String, layouts: Vec<Box<dyn PhysicalMemory>>) -> Self {
+    pub fn new(name: String, description: String, layouts: Vec<Box<dyn PhysicalMemory>>) -> Self {
         Self {
+            name,
+            uuid: None,
+            is_paravirtualized: false,
             description,
             layouts,
             registers: None,

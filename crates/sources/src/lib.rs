@@ -22,10 +22,6 @@ pub use xen::{XenHost, xen_host};
 pub struct Opened {
     /// What can be read from it.
     pub source: Source,
-    /// The hypervisor's name for the guest, or an image's path.
-    pub name: String,
-    /// The guest's UUID, if it has one.
-    pub uuid: Option<String>,
     /// The file that was opened, until its writer has been looked for.
     file: Option<PathBuf>,
 }

@@ -46,7 +46,7 @@ pub fn open(target: &OsStr) -> Result<Opened, OpenError> {
     let (path, text) = (Path::new(target), target.to_string_lossy());
     match text.split_once(':') {
         Some(("pid", pid)) => qemu::open_pid(pid),
-        Some(("xen", name)) => xen::open(name),
+        Some(("xen", name)) => xen::open(name)?.ok_or_else(xen::no_such_domain),
         Some(("libvirt", name)) => open_one(named(name, |guest| guest.hypervisor == "libvirt")),
         // A guest's name may hold a slash too, but a file that is there comes first.
         _ if text.contains('/') && path.try_exists().unwrap_or(true) => image::open(path),
@@ -58,8 +58,10 @@ pub fn open(target: &OsStr) -> Result<Opened, OpenError> {
                 "both a file and a running guest have this name",
                 format!("say ./{text} for the file, or {} for the guest", guests[0].target),
             )),
-            // In dom0, the likely cause is that Xen's guests cannot be listed.
-            guests if guests.is_empty() && xen::is_dom0() => xen::open(&text),
+            // In dom0, the cause may be that Xen's guests cannot be listed.
+            guests if guests.is_empty() && xen::is_dom0() => {
+                xen::open(&text)?.map_or_else(|| open_one(guests), Ok)
+            }
             guests => open_one(guests),
         },
     }

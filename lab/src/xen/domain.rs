@@ -112,6 +112,13 @@ impl Domain<'_> {
         self.dom0.run(&format!("xl {verb} {} {rest}", self.name))
     }
 
+    /// Gives it another name.
+    pub fn rename(&mut self, name: &str) -> Result<()> {
+        self.xl(&format!("rename {name}"))?;
+        self.name = name.into();
+        Ok(())
+    }
+
     /// Waits for the domain that `xl` makes in its place, and for that one's shell.
     pub fn wait_for_restart(&mut self) -> Result<()> {
         self.console = self.dom0.console(&self.name, self.id())?;
@@ -123,6 +130,11 @@ impl Domain<'_> {
         self.dom0.run(&format!("xl restore {file} >/dev/null 2>&1 && rm {file}"))?;
         self.console = self.dom0.console(&self.name, self.id())?;
         self.run("true").map(drop)
+    }
+
+    /// Has its kernel switch the machine off.
+    pub fn power_off(&self) -> Result<()> {
+        self.exchange("poweroff -f", "reboot: ").map(drop)
     }
 
     /// Has its kernel panic.

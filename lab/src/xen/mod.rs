@@ -1,6 +1,7 @@
 //! Real Xen on an emulated machine, with a shell in dom0 and in each guest.
 
 mod domain;
+mod emulator;
 mod job;
 mod release;
 mod root;
@@ -39,7 +40,7 @@ pub struct Host {
     pub kernels: Vec<Kernel>,
     /// Programs of this host to put on dom0's `PATH`, each with its name there.
     pub programs: Vec<(PathBuf, &'static str)>,
-    /// Whether dom0 gets the emulator that HVM guests need.
+    /// Whether dom0 gets the QEMU that HVM guests need.
     pub with_hvm: bool,
     /// How much RAM is left for guests, in MiB.
     pub guest_mib: u64,
@@ -67,7 +68,7 @@ impl Host {
     /// Starts the machine and waits for dom0's shell.
     pub fn boot(&self) -> Result<Dom0> {
         const DOM0_MIB: u64 = 1536;
-        let (mut qemu, folder) = launch::prepare()?;
+        let (mut qemu, folder) = (emulator::command()?, launch::folder()?);
         let dir = folder.path().display();
         let kernel = root::kernel()?;
         let initramfs = root::build(self, &kernel, folder.path())?;

@@ -24,7 +24,10 @@ impl Release {
 
     /// Fetches all that a host of this release needs, unless the cache has it.
     pub fn fetch(self) -> Result<()> {
-        super::root::kernel().and_then(|_| c_library()).and_then(|_| self.files()).map(drop)
+        super::root::kernel()?;
+        super::emulator::files()?;
+        c_library()?;
+        self.files().map(drop)
     }
 
     /// A folder with the hypervisor as `xen`, and the tools' packages unpacked in `packages`.
@@ -39,9 +42,9 @@ impl Release {
         })
     }
 
-    /// A folder with the packages of the emulator that serves HVM guests.
-    pub(super) fn emulator(self) -> Result<PathBuf> {
-        cache::folder(&format!("xen-{}-emulator", self.version), |into| {
+    /// A folder with the packages of the QEMU in dom0 that serves HVM guests.
+    pub(super) fn device_model(self) -> Result<PathBuf> {
+        cache::folder(&format!("xen-{}-device-model", self.version), |into| {
             let packages = ["qemu-system-xen", "qemu-system-data", "seabios"];
             Suite::open(self.suite)?.unpack_with_libraries(&packages, into)
         })

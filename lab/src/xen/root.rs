@@ -57,7 +57,7 @@ pub(super) fn build(host: &Host, kernel: &KernelFiles, folder: &Path) -> Result<
     let mut install = script(include_str!("../../guest/install-dom0.sh"));
     install.arg(host.release.version).arg(release::c_library()?);
     install.arg(host.release.files()?.join("packages"));
-    install.args(host.with_hvm.then(|| host.release.emulator()).transpose()?);
+    install.args(host.with_hvm.then(|| host.release.device_model()).transpose()?);
     output(install.current_dir(root))?;
     let entries = fs::read_dir(root)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     initramfs::build(kernel, &entries, folder)

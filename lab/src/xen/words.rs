@@ -12,10 +12,16 @@ pub struct XenWords<'a> {
 }
 
 impl<'a> XenWords<'a> {
-    pub(super) fn open(dom0: &'a Dom0, id: u32) -> Result<Self> {
+    /// Opens the domain of this id, which need not have booted.
+    pub fn open(dom0: &'a Dom0, id: u32) -> Result<Self> {
         let (poke, replies) =
             dom0.spawn(&format!("poke libxenctrl.so.{} {id}", dom0.release.version))?;
         Ok(Self { poke, replies })
+    }
+
+    /// The frame that its page tables give for an address.
+    pub fn frame(&self, address: u64) -> Result<u64> {
+        self.ask(&format!("t {address:x}"))
     }
 
     fn ask(&self, line: &str) -> Result<u64> {
@@ -39,7 +45,13 @@ impl Words for XenWords<'_> {
 impl KernelMemory<'_, XenWords<'_>> {
     /// Gives a PVH or HVM guest a page that it does not know of.
     pub fn add_spare_page(&self) -> Result<()> {
-        self.words.ask("a").map(drop)
+        self.words.ask("a 0").map(drop)
+    }
+
+    /// Gives it a frame that it does not know of, for which Xen has no page in reserve.
+    pub fn overcommit(&self) -> Result<()> {
+        const POPULATE_ON_DEMAND: u32 = 1 << 16;
+        self.words.ask(&format!("a {POPULATE_ON_DEMAND:x}")).map(drop)
     }
 
     /// Puts a copy behind the frame of a paused guest's page, as a balloon could. The spare page

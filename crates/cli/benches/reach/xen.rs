@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use exoscope_detect::Watcher;
 use exoscope_lab::Kernel;
-use exoscope_lab::xen::{Config, Dom0, GuestType, Host, Release};
+use exoscope_lab::xen::{Config, Dom0, Domain, GuestType, Host, Release};
 use exoscope_linux::{Search, attach};
 use exoscope_memory::{ReadPlan, Source};
 
@@ -43,29 +43,34 @@ pub fn run() -> Result<()> {
             small.max(large) < 128.0,
         );
 
+        sweeps(&dom0, &guest, &format!("{label}, as booted"))?;
         fill(&guest, 500)?;
-        let (_job, lines) =
-            dom0.spawn(&format!("reach {IN_DOM0} {} {}", guest.name(), guest.id()))?;
-        let figures = lines.until(|_| true)?.concat();
-        let figures: Result<Vec<f64>, _> = figures.split(' ').map(str::parse).collect();
-        let [kept, on_demand, pages_per_sweep] = figures?[..] else { anyhow::bail!("no figures") };
-        let ratio = on_demand / kept;
-        let figures =
-            format!("{:.0} µs, on demand {:.0} ms, ratio {ratio:.0}", kept * 1e6, on_demand * 1e3);
-        report(&format!("list of 500, {label}"), &figures, "at least 50", ratio >= 50.0);
-
-        let steady = steady_watch(&dom0, guest.name())?;
-        let share = 100.0 * steady.pages_per_second * SWEEP.as_secs_f64() / pages_per_sweep;
-        let figures = format!(
-            "{:.0} pages/s, on demand {:.0}: {share:.2}%",
-            steady.pages_per_second,
-            pages_per_sweep / SWEEP.as_secs_f64()
-        );
-        report(&format!("mapped by a steady watch, {label}"), &figures, "under 1%", share < 1.0);
-        let figures =
-            format!("{:.1} calls/s; {:.1} MiB stay mapped", steady.calls_per_second, steady.mib);
-        note(&format!("its renewal, {label}"), &figures);
+        sweeps(&dom0, &guest, &format!("{label}, 500 processes"))?;
     }
+    Ok(())
+}
+
+fn sweeps(dom0: &Dom0, guest: &Domain<'_>, label: &str) -> Result<()> {
+    let (_job, lines) = dom0.spawn(&format!("reach {IN_DOM0} {} {}", guest.name(), guest.id()))?;
+    let figures = lines.until(|_| true)?.concat();
+    let figures: Result<Vec<f64>, _> = figures.split(' ').map(str::parse).collect();
+    let [kept, on_demand, pages_per_sweep] = figures?[..] else { anyhow::bail!("no figures") };
+    let ratio = on_demand / kept;
+    let figures =
+        format!("{:.0} µs, on demand {:.0} ms, ratio {ratio:.0}", kept * 1e6, on_demand * 1e3);
+    report(&format!("list, {label}"), &figures, "at least 50", ratio >= 50.0);
+
+    let steady = steady_watch(dom0, guest.name())?;
+    let share = 100.0 * steady.pages_per_second * SWEEP.as_secs_f64() / pages_per_sweep;
+    let figures = format!(
+        "{:.0} pages/s, on demand {:.0}: {share:.2}%",
+        steady.pages_per_second,
+        pages_per_sweep / SWEEP.as_secs_f64()
+    );
+    report(&format!("steady mapping, {label}"), &figures, "under 1%", share < 1.0);
+    let figures =
+        format!("{:.1} calls/s; {:.1} MiB stay mapped", steady.calls_per_second, steady.mib);
+    note(&format!("its renewal, {label}"), &figures);
     Ok(())
 }
 
@@ -80,7 +85,7 @@ pub fn in_dom0(target: &str, id: u32) -> Result<()> {
     let mut plan = ReadPlan::default();
     let mut on_demand = || {
         let names = kernel.look(&source, &mut plan, |look| look.tasks().unwrap().names());
-        assert!(names.unwrap().items.len() >= 490);
+        assert!(names.unwrap().items.len() >= 40);
     };
     const REPEATS: u32 = 100;
     let mut kept = || (0..REPEATS).for_each(|_| drop(black_box(guest.process_names().unwrap())));

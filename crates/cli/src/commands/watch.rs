@@ -96,20 +96,21 @@ fn open_all(targets: &[OsString], options: &WatchOptions) -> Result<(Vec<Watch>,
 }
 
 fn follow(mut watch: Watch, format: Format) -> Result<Status, Failure> {
-    let recorder = Recorder::new(format, watch.name(), watch.uuid());
+    // A guest can come back under another name or UUID.
+    let recorder = |watch: &Watch| Recorder::new(format, watch.name(), watch.uuid());
     // With nobody to tell, no guest is worth watching.
     let print = |lines: &str| output::print(lines).inspect_err(|_| _ = STOP.set());
     let mut has_attached = false;
     while let Some(wait) = watch.until_next_sweep() {
         if STOP.wait(wait) {
-            print(&recorder.detached("the watch was stopped"))?;
+            print(&recorder(&watch).detached("the watch was stopped"))?;
             break;
         }
         let events = match watch.sweep() {
             Ok(events) => events,
             Err(error) => {
                 if has_attached {
-                    print(&recorder.detached(error.cause()))?;
+                    print(&recorder(&watch).detached(error.cause()))?;
                 }
                 return Err(error.into());
             }
@@ -120,7 +121,7 @@ fn follow(mut watch: Watch, format: Format) -> Result<Status, Failure> {
             if let Event::Warning(message) = event {
                 diagnostics::warning(&format!("{}: {message}", escaped(watch.name())));
             }
-            lines.extend(recorder.line(event));
+            lines.extend(recorder(&watch).line(event));
         }
         if !lines.is_empty() {
             print(&lines)?;

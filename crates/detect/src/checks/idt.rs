@@ -104,7 +104,7 @@ impl Check for IdtGates {
 
 fn fault(places: &Places<'_, '_>, vector: u8, gate: Gate) -> Option<String> {
     if !gate.present {
-        let is_needed = vector < FIRST_EXTERNAL || Idt::takes_interrupts(places.look);
+        let is_needed = vector < FIRST_EXTERNAL || places.look.kernel.has_interrupt_gates;
         is_needed.then(|| "is switched off".into())
     } else if !has_right_handler(places.look, vector, gate) {
         Some(format!("is redirected to {}", places.name(gate.handler)))

@@ -62,7 +62,7 @@ pub struct Watcher {
     source: Source,
     interval: Duration,
     state: State,
-    /// The boot that was saved or has crashed, until it is known whether it goes on.
+    /// The boot whose machine has ended, until it is known whether it goes on.
     shelved: Option<Box<Session>>,
 }
 
@@ -77,6 +77,11 @@ impl Watcher {
     /// A watcher that will be swept every `interval`, and gives a guest `patience` to boot.
     pub fn new(source: Source, interval: Duration, patience: Duration) -> Self {
         Self { source, interval, state: State::Waiting(Waiting::first(patience)), shelved: None }
+    }
+
+    /// What it reads now.
+    pub fn source(&self) -> &Source {
+        &self.source
     }
 
     /// Whether the last event has been given.
@@ -118,11 +123,11 @@ impl Watcher {
                 let Some(place) = away.poll(&self.source).map_err(Interruption::Lost)? else {
                     return Ok(());
                 };
-                if away.ending == Run::Crashed {
+                if away.ending != Run::Suspended {
                     self.close_shelved(events);
                 }
                 if let Return::NewMachine(source) = place {
-                    self.source = source;
+                    self.source = *source;
                 }
                 self.state = State::Waiting(Waiting::after_reboot());
             }
@@ -142,7 +147,8 @@ impl Watcher {
         match away.ending {
             Run::Suspended => events.push(Event::Saved),
             Run::Crashed => events.push(Event::Crashed),
-            _ => self.close_shelved(events),
+            Run::Rebooting => self.close_shelved(events),
+            _ => {}
         }
         self.state = State::Away(away);
     }
@@ -153,7 +159,10 @@ impl Watcher {
         kernel: Kernel,
         events: &mut Vec<Event>,
     ) -> Result<Box<Session>, Interruption> {
-        if let Some(session) = self.shelved.take_if(|session| session.is_continued_by(&kernel)) {
+        let source = &self.source;
+        if let Some(session) =
+            self.shelved.take_if(|session| session.is_continued_by(source, &kernel))
+        {
             events.push(Event::Restored);
             return Ok(session.resume(kernel));
         }

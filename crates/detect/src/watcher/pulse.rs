@@ -44,6 +44,10 @@ impl Pulse {
         }
     }
 
+    pub fn ticks(&self) -> u64 {
+        median(self.readings)
+    }
+
     /// The time in which the guest did not exist is no stall of its clock.
     pub fn excuse_absence(&mut self) {
         self.ticked_at = Instant::now();

@@ -106,8 +106,11 @@ impl Session {
         self
     }
 
-    pub fn is_continued_by(&self, kernel: &Kernel) -> bool {
+    /// Whether this kernel is the same boot, and no earlier in it.
+    pub fn is_continued_by(&self, source: &Source, kernel: &Kernel) -> bool {
+        let ticks = kernel.look(source, &mut ReadPlan::default(), |look| look.ticks());
         kernel.continues(&self.kernel)
+            && matches!(ticks, Ok(Ok(ticks)) if ticks >= self.pulse.ticks())
     }
 
     pub fn close(self, events: &mut Vec<Event>) {

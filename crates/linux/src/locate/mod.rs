@@ -62,6 +62,7 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
         if source.run() == Some(Run::Unstarted) { AttachError::Unstarted } else { failure }
     })?;
     ram_layout::choose(source, &mut kernel);
+    kernel.has_interrupt_gates = !source.is_paravirtualized;
 
     let memory = kernel.memory(source);
     match read_trampoline(memory, &kernel) {

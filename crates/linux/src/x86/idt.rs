@@ -35,18 +35,6 @@ impl Idt {
         Ok(Self { address: kernel.symbols.require("idt_table")? })
     }
 
-    /// Whether interrupts come through it, beside exceptions. A paravirtualized kernel gets them
-    /// by a callback, and leaves their gates empty.
-    pub fn takes_interrupts(look: &Look<'_>) -> bool {
-        let is_paravirtualized = || {
-            let kernel = look.kernel;
-            let value = kernel.types().ok()?.enumerator("xen_domain_type", "XEN_PV_DOMAIN").ok()?;
-            let found: u32 = look.space.word(kernel.symbols.address("xen_domain_type")?).ok()?;
-            Some(u64::from(found) == value)
-        };
-        is_paravirtualized() != Some(true)
-    }
-
     /// Its gates, by vector.
     pub fn gates(self, look: &Look<'_>) -> Result<Vec<Gate>, ReadError> {
         let mut bytes = [0; VECTORS * Self::GATE_SIZE as usize];

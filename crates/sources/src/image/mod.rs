@@ -59,9 +59,13 @@ pub(crate) fn open(path: &Path) -> Result<Opened, OpenError> {
     let files: Arc<[RamFile]> = [RamFile::new(file).map_err(failed)?].into();
     let memory =
         |layout| Box::new(MappedRam::new(files.clone(), layout)) as Box<dyn PhysicalMemory>;
-    let mut source = Source::new(description.into(), layouts.iter().map(memory).collect());
+    let mut source = Source::new(
+        path.display().to_string(),
+        description.into(),
+        layouts.iter().map(memory).collect(),
+    );
     if !vcpus.is_empty() {
         source.registers = Some(Box::new(Saved(vcpus)));
     }
-    Ok(Opened { source, name: path.display().to_string(), uuid: None, file: Some(path.into()) })
+    Ok(Opened { source, file: Some(path.into()) })
 }

@@ -55,13 +55,14 @@ fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<O
     };
     let (memories, kind) = backing::open(process, &maps, layouts)?;
     let route = if monitor.is_some() { "with QMP" } else { "without QMP" };
-    let mut source =
-        Source::new(format!("QEMU (pid {}), {kind}, {route}", process.pid()), memories);
-    source.presence = Some(Box::new(presence));
+    let description = format!("QEMU (pid {}), {kind}, {route}", process.pid());
     let guest = process.vm();
+    let mut source = Source::new(guest.name, description, memories);
+    source.uuid = guest.uuid;
+    source.presence = Some(Box::new(presence));
     if let Some((socket, _)) = monitor {
         source.registers = Some(Box::new(Monitor::new(socket)));
         source.run_state = Some(Box::new(Monitor::new(socket)));
     }
-    Ok(Opened { source, name: guest.name, uuid: guest.uuid, file: None })
+    Ok(Opened { source, file: None })
 }

@@ -1,7 +1,8 @@
-//! The two control calls that have no stable library: a domain's state and its registers.
+//! The control calls that have no stable library: a domain's state, its registers, and its debt of
+//! pages.
 //!
-//! The structures are those of Xen's public `domctl.h`, which are the same in each known release.
-//! Xen itself refuses a call that names another version of the interface than its own.
+//! The structures are those of Xen's public `domctl.h` and `memory.h`, which are the same in each
+//! known release. Xen itself refuses a domctl that names another version of the interface than its own.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_uint, c_void};
@@ -13,11 +14,14 @@ use exoscope_memory::x86_64::Vcpu;
 use super::library::{Connection, Library};
 use crate::OpenError;
 
+const HYPERCALL_MEMORY: c_uint = 12;
+const GET_POD_TARGET: u64 = 17;
 const HYPERCALL_DOMCTL: c_uint = 36;
 const GET_DOMAIN_INFO: u32 = 5;
 const GET_VCPU_CONTEXT: u32 = 13;
 
 const DYING: u32 = 1 << 0;
+const HVM: u32 = 1 << 1;
 const SHUT_DOWN: u32 = 1 << 2;
 const PAUSED: u32 = 1 << 3;
 const BLOCKED: u32 = 1 << 4;
@@ -66,7 +70,17 @@ struct VcpuContext {
     rest: [u8; 120],
 }
 
-/// All that one call reads or writes. Xen copies the whole union of bodies, whichever is used.
+/// `struct xen_pod_target`.
+#[derive(Default)]
+#[repr(C)]
+struct PodTarget {
+    sizes: [u64; 2],
+    pages_in_reserve: u64,
+    unbacked_frames: u64,
+    domain: u16,
+}
+
+/// All that one domctl reads or writes. Xen copies the whole union of bodies, whichever is used.
 #[repr(C)]
 struct Exchange<T> {
     request: Request<T>,
@@ -83,6 +97,10 @@ const _: () = {
 impl DomainInfo {
     pub fn is_dying(&self) -> bool {
         self.flags & DYING != 0
+    }
+
+    pub fn is_paravirtualized(&self) -> bool {
+        self.flags & HVM == 0
     }
 
     pub fn run(&self) -> Run {
@@ -115,6 +133,7 @@ pub(super) struct Control {
     connection: Connection,
     interface: u32,
     call: unsafe extern "C" fn(Connection, c_uint, u64) -> c_int,
+    call_with_two: unsafe extern "C" fn(Connection, c_uint, u64, u64) -> c_int,
     allocate: unsafe extern "C" fn(Connection, usize) -> *mut c_void,
     free: unsafe extern "C" fn(Connection, *mut c_void),
 }
@@ -127,6 +146,7 @@ impl Control {
             Ok(Self {
                 interface,
                 call: library.function("xencall1")?,
+                call_with_two: library.function("xencall2")?,
                 allocate: library.function("xencall_alloc_buffer")?,
                 free: library.function("xencall_free_buffer")?,
                 connection: library.connect("xencall_open")?,
@@ -167,7 +187,23 @@ impl Control {
         (flags & VCPU_ONLINE != 0).then_some(Vcpu { cr0, cr3, cr4 })
     }
 
-    /// Makes a call from a zeroed buffer of `size` bytes, which Xen can reach without a fault.
+    /// Whether a domain has more frames that Xen backs on demand than Xen has pages left for.
+    pub fn is_overcommitted(&self, domain: u16) -> bool {
+        // SAFETY: the buffer holds the structure that this call takes.
+        let target = self.with_buffer(size_of::<PodTarget>(), |target: *mut PodTarget| unsafe {
+            target.write(PodTarget { domain, ..PodTarget::default() });
+            let status = (self.call_with_two)(
+                self.connection,
+                HYPERCALL_MEMORY,
+                GET_POD_TARGET,
+                target as u64,
+            );
+            Ok((status >= 0).then(|| target.read()))
+        });
+        target.ok().flatten().is_some_and(|target| target.unbacked_frames > target.pages_in_reserve)
+    }
+
+    /// Makes a domctl, of which `size` bytes hold all that the command uses.
     unsafe fn exchange<T, R>(
         &self,
         command: u32,
@@ -176,22 +212,34 @@ impl Control {
         fill: impl FnOnce(*mut Exchange<T>),
         read: impl FnOnce(*const Exchange<T>) -> R,
     ) -> io::Result<R> {
-        // SAFETY: the buffer is aligned to 16 bytes, and the caller has made it large enough.
-        unsafe {
-            let buffer = (self.allocate)(self.connection, size).cast::<Exchange<T>>();
-            if buffer.is_null() {
-                return Err(io::Error::last_os_error());
-            }
-            ptr::write_bytes(buffer.cast::<u8>(), 0, size);
+        // SAFETY: the caller has made the buffer large enough.
+        self.with_buffer(size, |buffer: *mut Exchange<T>| unsafe {
             (*buffer).request.command = command;
             (*buffer).request.interface = self.interface;
             (*buffer).request.domain = domain;
             fill(buffer);
-            let result = match (self.call)(self.connection, HYPERCALL_DOMCTL, buffer as u64) {
+            match (self.call)(self.connection, HYPERCALL_DOMCTL, buffer as u64) {
                 0.. => Ok(read(buffer)),
                 _ => Err(io::Error::last_os_error()),
-            };
-            (self.free)(self.connection, buffer.cast());
+            }
+        })
+    }
+
+    /// Lends zeroed bytes, aligned to 16, that Xen can reach without a fault.
+    fn with_buffer<T, R>(
+        &self,
+        size: usize,
+        job: impl FnOnce(*mut T) -> io::Result<R>,
+    ) -> io::Result<R> {
+        // SAFETY: the buffer has this size, and is freed once.
+        unsafe {
+            let buffer = (self.allocate)(self.connection, size);
+            if buffer.is_null() {
+                return Err(io::Error::last_os_error());
+            }
+            ptr::write_bytes(buffer.cast::<u8>(), 0, size);
+            let result = job(buffer.cast());
+            (self.free)(self.connection, buffer);
             result
         }
     }

@@ -1,6 +1,7 @@
 //! One domain id, from its creation to its end.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::SystemTime;
 
 use exoscope_memory::x86_64::Vcpu;
 use exoscope_memory::{Presence, Registers, Run, RunState, SourceLost};
@@ -15,6 +16,8 @@ pub(super) struct Domain {
     pub id: u16,
     /// What Xen last said of it.
     last: Mutex<DomainInfo>,
+    /// When it was last seen to run.
+    ran_at: Mutex<SystemTime>,
     lost: OnceLock<SourceLost>,
 }
 
@@ -31,16 +34,21 @@ impl Domain {
             ),
         })?;
         let last = Mutex::new(info.ok_or_else(super::no_such_domain)?);
-        Ok(Self { xen, id, last, lost: OnceLock::new() })
+        Ok(Self { xen, id, last, ran_at: Mutex::new(SystemTime::now()), lost: OnceLock::new() })
     }
 
     /// Asks Xen for its state. Once it is gone, this gives the last.
     pub fn info(&self) -> DomainInfo {
-        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = lock(&self.last);
         if self.lost.get().is_none() {
             match self.xen.control.domain(self.id) {
                 // An id is used again in time.
-                Ok(Some(info)) if info.uuid == last.uuid && !info.is_dying() => *last = info,
+                Ok(Some(info)) if info.uuid == last.uuid && !info.is_dying() => {
+                    *last = info;
+                    if matches!(info.run(), Run::Running | Run::Idle) {
+                        *lock(&self.ran_at) = SystemTime::now();
+                    }
+                }
                 Ok(dead) => {
                     // While a page of it is mapped, Xen still knows why it ended.
                     *last = dead.filter(|info| info.uuid == last.uuid).unwrap_or(*last);
@@ -52,6 +60,10 @@ impl Domain {
             }
         }
         *last
+    }
+
+    pub fn ran_at(&self) -> SystemTime {
+        *lock(&self.ran_at)
     }
 
     /// Fails once it is gone.
@@ -71,7 +83,7 @@ impl Domain {
         let run = self.info().run();
         if !matches!(run, Run::Running | Run::Idle)
             && self.health().is_ok()
-            && store::has_dropped(self.id)
+            && matches!(store::guest(self.id), Ok(None))
         {
             self.lose(epitaph(run));
         }
@@ -80,6 +92,10 @@ impl Domain {
     pub fn lose(&self, reason: &str) {
         let _ = self.lost.set(SourceLost(reason.into()));
     }
+}
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn epitaph(last: Run) -> &'static str {

@@ -48,6 +48,8 @@ pub(super) trait Mapping {
 
 pub(super) struct Leases<M: Mapper> {
     mapper: M,
+    /// Whether to map no page but those that are read.
+    pub is_sparing: bool,
     /// Each frame of each lease.
     index: HashMap<u64, Slot>,
     /// Frames that were refused since the last upkeep.
@@ -82,6 +84,7 @@ impl<M: Mapper> Leases<M> {
     pub fn new(mapper: M, now: Instant) -> Self {
         Self {
             mapper,
+            is_sparing: false,
             index: HashMap::default(),
             absent: HashSet::default(),
             leases: Vec::new(),
@@ -132,7 +135,8 @@ impl<M: Mapper> Leases<M> {
         if !self.has_room_for(1) || !frames.clone().any(|frame| is_new(&frame)) {
             return;
         }
-        let chunks = frames.start() / CHUNK * CHUNK..(frames.end() / CHUNK + 1) * CHUNK;
+        let chunk = if self.is_sparing { 1 } else { CHUNK };
+        let chunks = frames.start() / chunk * chunk..(frames.end() / chunk + 1) * chunk;
         let missing: Vec<u64> = chunks.filter(is_new).collect();
         missing.chunks(LONGEST_CALL).for_each(|frames| self.lease(frames));
     }

@@ -41,38 +41,42 @@ fn vm(entry: &Entry) -> Vm {
     }
 }
 
-pub(crate) fn open(name: &str) -> Result<Opened, OpenError> {
+/// Opens a domain by id, name or UUID, if there is one.
+pub(crate) fn open(name: &str) -> Result<Option<Opened>, OpenError> {
     let xen = Xen::get()?;
     if name == "0" || name == "Domain-0" {
         let hint = "name one of its guests; `exoscope vms` lists them";
         return Err(OpenError::unusable("that is dom0, in which exoscope runs", hint));
     }
-    let mut matches = store::guests()?;
-    matches.retain(|entry| vm(entry).answers_to(name));
     // As for `xl`, a number is an id first.
-    let entry = matches.iter().find(|entry| entry.id.to_string() == name).or(matches.first());
-    let entry = entry.ok_or_else(no_such_domain)?;
-    let (name, uuid) = (entry.name.clone(), entry.uuid.clone());
-    Ok(Opened { source: source(xen, entry)?, name, uuid, file: None })
+    let entry = match name.parse().ok().map(store::guest).transpose()?.flatten() {
+        None => store::guests()?.into_iter().find(|entry| vm(entry).answers_to(name)),
+        by_id => by_id,
+    };
+    entry.map(|entry| Ok(Opened { source: source(xen, entry)?, file: None })).transpose()
 }
 
-fn no_such_domain() -> OpenError {
+pub(crate) fn no_such_domain() -> OpenError {
     OpenError::not_found(
         "no such Xen domain",
         "`exoscope vms` lists the running guests; names are case-sensitive",
     )
 }
 
-fn source(xen: &'static Xen, entry: &Entry) -> Result<Source, OpenError> {
+fn source(xen: &'static Xen, entry: Entry) -> Result<Source, OpenError> {
     let domain = Arc::new(Domain::open(xen, entry.id)?);
     let kind = entry.kind.as_deref().map(|kind| format!(", {kind}")).unwrap_or_default();
     let description = format!("Xen {} (domain {}){kind}", xen.version, entry.id);
-    let mut source = Source::new(description, vec![Box::new(ForeignRam::new(domain.clone())?)]);
-    source.registers = Some(Box::new(Handle(domain.clone())));
-    source.run_state = Some(Box::new(Handle(domain.clone())));
-    source.presence = Some(Box::new(Handle(domain.clone())));
-    source.succession = Some(Box::new(Heir { domain, entry: entry.clone() }));
-    Ok(source)
+    let memory = Box::new(ForeignRam::new(domain.clone())?);
+    Ok(Source {
+        uuid: entry.uuid.clone(),
+        is_paravirtualized: domain.info().is_paravirtualized(),
+        registers: Some(Box::new(Handle(domain.clone()))),
+        run_state: Some(Box::new(Handle(domain.clone()))),
+        presence: Some(Box::new(Handle(domain.clone()))),
+        succession: Some(Box::new(Heir { domain, entry: entry.clone() })),
+        ..Source::new(entry.name, description, vec![memory])
+    })
 }
 
 /// Finds the domain that takes the place of one that has ended.
@@ -86,10 +90,14 @@ impl Succession for Heir {
         let mut guests = store::guests().ok()?;
         // A restore may ask for the old id again.
         guests.retain(|entry| entry.id != self.entry.id || self.domain.check().is_err());
-        // The UUID survives `xl rename`, and the name a restart from another configuration.
-        let same_uuid = |entry: &&Entry| entry.uuid.is_some() && entry.uuid == self.entry.uuid;
-        let same_name = |entry: &&Entry| entry.name == self.entry.name;
-        let heir = guests.iter().find(same_name).or_else(|| guests.iter().find(same_uuid))?;
-        source(self.domain.xen, heir).ok().filter(|source| source.check_presence().is_ok())
+        // The UUID survives a reboot, a restore and `xl rename`, but not a fresh `xl create`.
+        let has_uuid = |entry: &&Entry| entry.uuid.is_some() && entry.uuid == self.entry.uuid;
+        // One that got the name while the last still ran is another guest.
+        let took_name = |entry: &&Entry| {
+            entry.name == self.entry.name
+                && entry.started.is_none_or(|time| time >= self.domain.ran_at())
+        };
+        let heir = guests.iter().find(has_uuid).or_else(|| guests.iter().find(took_name))?;
+        source(self.domain.xen, heir.clone()).ok().filter(|source| source.check_presence().is_ok())
     }
 }

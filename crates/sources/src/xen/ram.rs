@@ -3,15 +3,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use exoscope_memory::{
-    Access, Hold, PAGE_SIZE, Page, PagedMemory, PhysAddr, PhysicalMemory, ReadError, SourceLost,
+    Access, Hold, PAGE_SIZE, Page, PagedMemory, PhysAddr, PhysicalMemory, ReadError, Run,
+    SourceLost,
 };
 
-use super::domain::Domain;
+use super::domain::{Domain, lock};
 use super::foreign::ForeignMapping;
 use super::leases::{Leases, Mapper};
 use crate::OpenError;
@@ -20,6 +21,8 @@ use crate::OpenError;
 const END: PhysAddr = PhysAddr(1 << 52);
 /// A finding takes longer than this to confirm, so none rests on pages that a balloon has replaced.
 const STATE_HOLDS: Duration = Duration::from_millis(40);
+const MAP_TRIES: usize = 10;
+const MAP_RETRY: Duration = Duration::from_millis(100);
 const KEEPER_PERIOD: Duration = Duration::from_millis(250);
 
 pub(super) struct ForeignRam {
@@ -50,7 +53,15 @@ impl Mapper for Arc<Domain> {
 
     fn map(&self, frames: &[u64]) -> Option<ForeignMapping> {
         self.health().ok()?;
-        let mapping = self.xen.foreign.map(self.id, frames);
+        let map = || self.xen.foreign.map(self.id, frames);
+        // A shortage of memory in dom0 may pass.
+        let again = |outcome: io::Result<_>, _| {
+            outcome.or_else(|_| {
+                thread::sleep(MAP_RETRY);
+                map()
+            })
+        };
+        let mapping = (1..MAP_TRIES).fold(map(), again);
         mapping.map_err(|error| self.lose(&format!("dom0 cannot map its memory: {error}"))).ok()
     }
 
@@ -63,14 +74,22 @@ impl Mappings {
     /// May unmap anything.
     fn tend(&mut self) {
         let now = Instant::now();
-        if now - self.asked_at < STATE_HOLDS {
-            return;
+        if now - self.asked_at >= STATE_HOLDS {
+            self.ask_xen(now);
         }
+    }
+
+    fn ask_xen(&mut self, now: Instant) {
         self.asked_at = now;
-        let size = self.domain.info().pages;
+        let info = self.domain.info();
+        // Xen backs a frame when it is mapped, and crashes the guest if it has no page left for
+        // that. The danger passes for good once the guest's balloon has first filled.
+        self.leases.is_sparing = self.leases.is_sparing
+            && (info.run() == Run::Unstarted
+                || self.domain.xen.control.is_overcommitted(self.domain.id));
         let is_gone = self.domain.health().is_err();
         // A balloon that moves may have taken any page, or put a new one behind any frame.
-        if std::mem::replace(&mut self.size, size) != size || is_gone {
+        if std::mem::replace(&mut self.size, info.pages) != info.pages || is_gone {
             self.leases.clear();
         }
         self.leases.upkeep(now);
@@ -85,13 +104,16 @@ impl Mappings {
 impl ForeignRam {
     pub fn new(domain: Arc<Domain>) -> Result<Self, OpenError> {
         let now = Instant::now();
-        let parked = Arc::new(Mutex::new(Some(Box::new(Mappings {
+        let mut mappings = Box::new(Mappings {
             domain: domain.clone(),
             leases: Leases::new(domain.clone(), now),
             witness: None,
-            size: domain.info().pages,
+            size: 0,
             asked_at: now,
-        }))));
+        });
+        mappings.leases.is_sparing = true;
+        mappings.ask_xen(now);
+        let parked = Arc::new(Mutex::new(Some(mappings)));
         let reach = Arc::downgrade(&parked);
         (thread::Builder::new().name("xen-keeper".into()).spawn(move || keep(&reach)))
             .map_err(|error| OpenError::unusable(error.to_string(), "try again"))?;
@@ -112,10 +134,6 @@ fn keep(parked: &Weak<Parking>) {
         let Some(parked) = parked.upgrade() else { return };
         lock(&parked).iter_mut().for_each(|mappings| mappings.tend());
     }
-}
-
-fn lock(parked: &Parking) -> MutexGuard<'_, Option<Box<Mappings>>> {
-    parked.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl PhysicalMemory for ForeignRam {

@@ -1,11 +1,12 @@
 //! The guests, as XenStore lists them. A guest cannot write the keys that are read here.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_uint, c_ulong, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
-use std::time::Duration;
-use std::{slice, thread};
+use std::time::{Duration, SystemTime};
+use std::{io, slice, thread};
 
 use super::library::{Library, refused};
 use crate::OpenError;
@@ -22,6 +23,8 @@ pub(super) struct Entry {
     pub uuid: Option<String>,
     /// `PV`, `PVH` or `HVM`, if the toolstack says.
     pub kind: Option<String>,
+    /// When the toolstack had built it, if it says.
+    pub started: Option<SystemTime>,
 }
 
 /// Every domain but dom0 and those that serve another's devices, by id.
@@ -34,9 +37,9 @@ pub(super) fn guests() -> Result<Vec<Entry>, OpenError> {
     })
 }
 
-/// Whether the toolstack has removed a domain's keys, as it does just before destroying it.
-pub(super) fn has_dropped(id: u16) -> bool {
-    ask(move |store| store.guest(id).is_none()).unwrap_or(false)
+/// One of those. The toolstack removes a domain's keys just before it destroys the domain.
+pub(super) fn guest(id: u16) -> Result<Option<Entry>, OpenError> {
+    ask(move |store| store.guest(id))
 }
 
 fn ask<T: Send + 'static>(
@@ -50,7 +53,7 @@ fn ask<T: Send + 'static>(
     }
     let (sender, receiver) = mpsc::channel();
     let asker = thread::Builder::new().spawn(move || {
-        let _ = sender.send(Store::open().map(|store| question(&store)));
+        let _ = sender.send(Store::open().and_then(|store| store.answer(question)));
     });
     let asker = asker.map_err(|error| OpenError::unusable(error.to_string(), "try again"))?;
     receiver.recv_timeout(PATIENCE).unwrap_or_else(|_| {
@@ -71,6 +74,8 @@ struct Store {
     read: Fetch<u8>,
     directory: Fetch<*const c_char>,
     close: unsafe extern "C" fn(*mut c_void),
+    /// Why a request failed, other than for a key that is not there.
+    failure: Cell<Option<io::Error>>,
 }
 
 impl Store {
@@ -86,19 +91,27 @@ impl Store {
             if handle.is_null() {
                 return Err(refused("XenStore", DAEMON_HINT));
             }
-            Ok(Self { handle, read, directory, close })
+            Ok(Self { handle, read, directory, close, failure: Cell::new(None) })
         }
+    }
+
+    fn answer<T>(&self, question: impl FnOnce(&Self) -> T) -> Result<T, OpenError> {
+        let answer = question(self);
+        let failed = |error| OpenError::unusable(format!("XenStore failed: {error}"), DAEMON_HINT);
+        self.failure.take().map(failed).map_or(Ok(answer), Err)
     }
 
     fn guest(&self, id: u16) -> Option<Entry> {
         let key = |name: &str| self.text(&format!("/local/domain/{id}/{name}"));
         (id != 0 && key("target").is_none()).then_some(())?;
-        Some(Entry {
-            id,
-            name: key("name")?,
-            uuid: key("vm").and_then(|path| Some(path.strip_prefix("/vm/")?.to_owned())),
-            kind: self.text(&format!("/libxl/{id}/type")).map(|kind| kind.to_uppercase()),
-        })
+        let (name, home) = (key("name")?, key("vm").unwrap_or_default());
+        let uuid = home.strip_prefix("/vm/").map(str::to_owned);
+        let started = uuid.as_ref().and_then(|_| {
+            let seconds = self.text(&format!("{home}/start_time"))?.parse().ok()?;
+            SystemTime::UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(seconds).ok()?)
+        });
+        let kind = self.text(&format!("/libxl/{id}/type")).map(|kind| kind.to_uppercase());
+        Some(Entry { id, name, uuid, kind, started })
     }
 
     fn text(&self, path: &str) -> Option<String> {
@@ -118,10 +131,16 @@ impl Store {
         // SAFETY: outside a transaction, both calls give null or `count` items that we must free.
         unsafe {
             let items = call(self.handle, 0, path.as_ptr(), &mut count);
-            let copied =
-                (!items.is_null()).then(|| copy(slice::from_raw_parts(items, count as usize)));
+            if items.is_null() {
+                let error = io::Error::last_os_error();
+                if error.kind() != io::ErrorKind::NotFound {
+                    self.failure.set(Some(error));
+                }
+                return None;
+            }
+            let copied = copy(slice::from_raw_parts(items, count as usize));
             libc::free(items.cast());
-            copied
+            Some(copied)
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Whatever keeps a domain from being read is named, with the next step.
 
 use exoscope_lab::Kernel;
-use exoscope_lab::xen::{Config, Dom0, GuestType};
+use exoscope_lab::xen::{Config, Dom0, GuestType, XenWords};
+use serde_json::json;
 
 use super::Stage;
 use super::support::{Watching, outcome, run};
@@ -26,9 +27,10 @@ pub fn ramdisk_with_exoscope(dom0: &Dom0, kernel: Kernel) -> Result<String> {
 }
 
 pub fn each_obstacle_is_named(Stage { dom0, domain, target, config }: &Stage<'_>) -> Result {
-    for missing in ["xen:nobody", "xen:999", "xen:", "nobody", "xen:../0"] {
+    for missing in ["xen:nobody", "xen:999", "xen:", "xen:../0"] {
         run(dom0, &format!("ps {missing}")).assert_error("no such Xen domain");
     }
+    run(dom0, "ps nobody.img").assert_error("no such running guest or file");
     run(dom0, "ps xen:0").assert_error("that is dom0");
     run(domain, &format!("ps {target}")).assert_error("a Xen guest, not dom0");
     assert!(run(domain, "doctor").stdout.contains("not dom0"));
@@ -91,5 +93,44 @@ pub fn a_forged_frame_list_changes_nothing(stage: &mut Stage<'_>) -> Result {
         "{listing:?}"
     );
     assert_eq!(check.status, Some(0), "{check:?}");
+    Ok(())
+}
+
+/// A PV guest's page tables can name any frame of the machine.
+pub fn a_frame_that_is_not_the_guests_is_absent(stage: &mut Stage<'_>) -> Result {
+    let Stage { dom0, domain, target, config } = stage;
+    let memory = domain.memory()?;
+    memory.look_up(&["init_task", "linux_banner", "__log_buf"])?;
+    // A PV kernel is never moved, so a neighbour has the same text at the same address.
+    let banner = memory.symbol("linux_banner")?;
+    dom0.run(&Config { name: "neighbour".into(), ..config.clone() }.command("-p"))?;
+    let neighbours =
+        XenWords::open(dom0, dom0.run("xl domid neighbour")?.parse()?)?.frame(banner)?;
+    let own = XenWords::open(dom0, domain.id())?;
+
+    // An unused page of the log serves a sleeping process as each of its four tables.
+    let pid = domain.start_idle("victim")?;
+    let mm = memory.read(memory.task(pid)? + memory.offset("task_struct", "mm")?)?;
+    let table = (memory.symbol("__log_buf")? + 0x1_e000) & !0xfff;
+    let start = (1 << 39) + (2 << 30) + (3 << 21) + (4 << 12) + banner % 4096;
+    let present = |frame: u64| frame << 12 | 1;
+    let mut forgery = Vec::new();
+    for (member, value) in
+        [("pgd", table), ("arg_start", start), ("arg_end", start + 5), ("env_end", start + 5)]
+    {
+        forgery.push((mm + memory.offset("mm_struct", member)?, value));
+    }
+    let itself = present(own.frame(table)?);
+    forgery.extend((1..=4).map(|index| (table + 8 * index, itself)));
+    let edit = memory.write(&forgery)?;
+    let mut seen = Vec::new();
+    for frame in [own.frame(banner)?, neighbours, 0, (1 << 40) - 1] {
+        memory.write(&[(table + 8 * 4, present(frame))])?;
+        let rows = run(dom0, &format!("ps --json {target}")).clean_rows();
+        seen.extend(rows.iter().filter(|row| row["pid"] == pid).map(|row| row["cmdline"].clone()));
+    }
+    memory.undo(edit)?;
+    dom0.run("xl destroy neighbour")?;
+    assert_eq!(json!(seen), json!(["Linux", null, null, null]));
     Ok(())
 }

@@ -96,7 +96,7 @@ pub fn a_crash_is_reported_and_its_remains_are_read(stage: &mut Stage<'_>) -> Re
     dom0.run(&config.command(""))?;
     watching.next("rebooted")?;
     domain.wait_for_restart()?;
-    watching.next("attached")?;
+    assert_eq!(watching.next("attached")?["uuid"], domain.run("cat /sys/hypervisor/uuid")?);
     watching.stop()?;
     assert_eq!(watching.story(), ["attached", "crashed", "rebooted", "attached", "detached"]);
     Ok(())

@@ -61,12 +61,20 @@ pub fn a_balloon_is_neither_held_up_nor_misread(stage: &mut Stage<'_>) -> Result
     // These leave the watcher with mappings of pages that are free.
     let pid: u32 = domain.run("workload idle 40 doomed")?.parse()?;
     watching.next_where("process-start", |row| row["pid"] == pid)?;
-    domain.run("killall doomed")?;
+    domain.run(&kill_all("doomed", pid))?;
     watching.next_where("process-exit", |row| row["pid"] == pid)?;
-    let resize = |mib: u64| {
+    let size = || -> Result<u64> {
+        let listing = domain.xl("list")?;
+        Ok(listing.lines().last().unwrap().split_whitespace().nth(2).unwrap().parse()?)
+    };
+    // An HVM guest's firmware keeps a part.
+    let lacking = 256 - size()?;
+    let resize = |mib: u64| -> Result {
         domain.xl(&format!("mem-set {mib}"))?;
-        let size = format!("$(xl list {} | awk 'NR == 2 {{ print $3 }}')", domain.name());
-        dom0.run(&format!("until [ {size} = {mib} ]; do sleep 0.2; done"))
+        // Each question takes a while, so this fails only after minutes.
+        let has_arrived = (0..300).any(|_| size().unwrap() == mib - lacking);
+        assert!(has_arrived, "it stays at {} MiB", size()?);
+        Ok(())
     };
     resize(176)?;
 
@@ -90,12 +98,17 @@ pub fn a_balloon_is_neither_held_up_nor_misread(stage: &mut Stage<'_>) -> Result
     let reborn =
         watching.of_kind("process-start").into_iter().filter(|row| row["name"] == "reborn");
     assert!(reborn.count() >= 40);
-    domain.run("killall reborn")?;
+    domain.run(&kill_all("reborn", last))?;
     watching.next_where("process-exit", |row| row["pid"] == last)?;
     assert_tasks(domain, false, || Ok(run(dom0, &format!("ps --json {target}")).clean_rows()))?;
     watching.stop()?;
     assert_eq!(watching.story(), ["attached", "detached"]);
     Ok(())
+}
+
+/// The guest's process 1 reaps only while it waits for a command.
+fn kill_all(name: &str, last: u32) -> String {
+    format!("killall {name}; while [ -e /proc/{last} ]; do /bin/usleep 100000; done")
 }
 
 /// The watcher sleeps through the swap, and the domain's size gives it no hint.

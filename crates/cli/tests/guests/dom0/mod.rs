@@ -7,6 +7,7 @@ mod life;
 mod mappings;
 mod reading;
 mod support;
+mod unusual;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
@@ -48,6 +49,15 @@ fn the_other_kernels_are_read() -> Result {
         reading::listings_equal_the_guests_own(&mut guest)?;
         reading::marks_are_found_and_cleared(&mut guest)?;
     }
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow"]
+fn unusual_lives_are_followed() -> Result {
+    let dom0 = Host::new(Release::V4_17, unusual::KERNEL, PROGRAM).boot()?;
+    let failed = unusual::SCENES.into_iter().filter(|(name, scene)| play(name, || scene(&dom0)));
+    assert_eq!(Vec::from_iter(failed.map(|(name, _)| name)), [""; 0]);
     Ok(())
 }
 
@@ -112,6 +122,7 @@ fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
         // A PV guest's frames are the machine's, so none can be swapped; and only it has a list.
         if stage.config.guest_type == Pv {
             scene!(bad_input::a_forged_frame_list_changes_nothing, stage, name);
+            scene!(bad_input::a_frame_that_is_not_the_guests_is_absent, stage, name);
         } else {
             scene!(mappings::a_page_that_is_swapped_unseen_is_found_again, stage, name);
         }
