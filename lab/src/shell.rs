@@ -30,7 +30,10 @@ impl Shell {
 
     /// Waits for the current boot to reach its shell.
     pub fn wait_for_shell(&self) -> Result<()> {
-        self.output.until(|line| line.ends_with("@@ready")).with_context(|| self.diagnosis())?;
+        let is_ready = |line: &str| line.ends_with("@@ready");
+        let lines = (self.output.until(|line| is_ready(line) || line.contains("Kernel panic")))
+            .with_context(|| self.diagnosis())?;
+        ensure!(lines.last().is_some_and(|line| is_ready(line)), "the guest panicked: {lines:#?}");
         Ok(())
     }
 
