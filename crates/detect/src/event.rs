@@ -54,7 +54,7 @@ pub enum Event {
     Saved,
     /// The guest that was saved runs again, in the same boot. What it did meanwhile follows.
     Restored,
-    /// The guest has told the hypervisor that it failed. The watch waits for its restart.
+    /// The guest has panicked, or the hypervisor has stopped it for a fault. The watch waits for its restart.
     Crashed,
     /// The guest can no longer be read. This is the last event.
     #[non_exhaustive]

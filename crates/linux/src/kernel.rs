@@ -66,6 +66,7 @@ pub(crate) struct Layouts {
     pub jiffies: Lazy<clock::Jiffies>,
     pub timekeeper: Lazy<clock::TimekeeperLayout>,
     pub system_state: Lazy<system::StateLayout>,
+    pub panic_cpu: Lazy<system::PanicCpu>,
     pub tasks: tasks::Layouts,
     pub modules: modules::Layouts,
 }

@@ -33,7 +33,21 @@ impl Layout for StateLayout {
     }
 }
 
+pub(crate) struct PanicCpu(VirtAddr);
+
+impl Layout for PanicCpu {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        kernel.symbols.require("panic_cpu").map(Self)
+    }
+}
+
 impl Look<'_> {
+    /// Whether some CPU has entered `panic`.
+    pub fn has_panicked(&self) -> Result<bool, Unreadable> {
+        const NO_CPU: u32 = u32::MAX;
+        Ok(self.space.word::<u32>(self.kernel.layouts.panic_cpu.get(self.kernel)?.0)? != NO_CPU)
+    }
+
     /// `system_state`.
     pub fn phase(&self) -> Result<Phase, Unreadable> {
         let layout = self.kernel.layouts.system_state.get(self.kernel)?;

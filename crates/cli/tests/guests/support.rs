@@ -100,6 +100,10 @@ impl Records {
 
     pub fn next_where(&mut self, kind: &str, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
         self.lines.until(|line| {
+            // In dom0, warnings come among the records, and an HVM guest takes minutes to boot.
+            if line.starts_with("warning: hvm: waiting for the guest to boot") {
+                return false;
+            }
             let record: Value = serde_json::from_str(line).expect(line);
             let is_wanted = record["kind"] == kind && wanted(&record);
             self.seen.push(record);

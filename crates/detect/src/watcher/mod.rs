@@ -144,9 +144,11 @@ impl Watcher {
         if let State::Watching(session) = state {
             self.shelved = Some(session);
         }
+        let has_panicked = self.shelved.as_ref().is_some_and(|session| session.has_panicked);
         match away.ending {
             Run::Suspended => events.push(Event::Saved),
             Run::Crashed => events.push(Event::Crashed),
+            Run::Rebooting if has_panicked => events.push(Event::Crashed),
             Run::Rebooting => self.close_shelved(events),
             _ => {}
         }

@@ -18,6 +18,8 @@ pub(super) struct Session {
     kernel: Kernel,
     /// The reads that every sweep makes.
     plan: ReadPlan,
+    /// An HVM guest that panics asks for a reboot like any other.
+    pub has_panicked: bool,
     pulse: Pulse,
     lull: Lull,
     processes: ProcessTracker,
@@ -65,6 +67,7 @@ impl Session {
         Ok(Self {
             kernel,
             plan: ReadPlan::default(),
+            has_panicked: false,
             pulse: Pulse::new(ticks),
             lull: Lull::new(Instant::now()),
             processes,
@@ -77,6 +80,7 @@ impl Session {
         let (kernel, now) = (&self.kernel, Instant::now());
         let (ticks, activity, module_events) = kernel.look(source, &mut self.plan, |look| {
             let module_events = look.modules().map(|modules| self.modules.compare(&modules));
+            self.has_panicked |= source.succession.is_some() && look.has_panicked() == Ok(true);
             let activity = || look.tasks().ok()?.activity().ok();
             (
                 look.ticks(),

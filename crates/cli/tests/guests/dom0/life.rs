@@ -3,6 +3,7 @@
 use std::io;
 
 use exoscope_lab::ProcessTable;
+use exoscope_lab::xen::GuestType;
 
 use super::Stage;
 use super::support::{Watching, outcome, run};
@@ -89,11 +90,14 @@ pub fn a_crash_is_reported_and_its_remains_are_read(stage: &mut Stage<'_>) -> Re
     let pid = domain.start_idle("last-words")?;
     domain.crash()?;
     watching.next("crashed")?;
-    let remains = run(dom0, &format!("ps --json {target}"));
-    assert!(remains.stderr.contains("has crashed"), "{remains:?}");
-    assert!(remains.rows().iter().any(|row| row["pid"] == pid));
-    domain.xl("destroy")?;
-    dom0.run(&config.command(""))?;
+    // An HVM guest asks for a reboot after a panic, so `xl` keeps nothing of it.
+    if config.guest_type != GuestType::Hvm {
+        let remains = run(dom0, &format!("ps --json {target}"));
+        assert!(remains.stderr.contains("has crashed"), "{remains:?}");
+        assert!(remains.rows().iter().any(|row| row["pid"] == pid));
+        domain.xl("destroy")?;
+        dom0.run(&config.command(""))?;
+    }
     watching.next("rebooted")?;
     domain.wait_for_restart()?;
     assert_eq!(watching.next("attached")?["uuid"], domain.run("cat /sys/hypervisor/uuid")?);
