@@ -7,9 +7,6 @@ use anyhow::Result;
 use super::{Dom0, Job, LINUX_ARGUMENTS, XenWords};
 use crate::{Kernel, KernelFiles, KernelMemory, Shell};
 
-/// With protection keys, emulation keeps a PVH guest of Xen 4.17 from returning from a signal.
-const GUEST_ARGUMENTS: &str = "no_timer_check nopku port=hvc0";
-
 /// How Xen runs a guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GuestType {
@@ -51,9 +48,11 @@ impl Config {
             GuestType::Pvh => ("pvh", "vmlinux", ""),
             GuestType::Hvm => ("hvm", "vmlinuz", r#"vga="none"; vnc=0;"#),
         };
+        // Emulation mixes up the extended state of Xen and of a guest that the processor virtualizes.
+        let state = if self.guest_type == GuestType::Pv { "" } else { "noxsave" };
         let boot = format!("/boot/{}", self.kernel.name);
         format!(
-            r#"xl create -q {options} /dev/null 'name="{name}"; type="{guest_type}"; memory={mib}; kernel="{boot}/{image}"; ramdisk="{boot}/initramfs"; cmdline="{LINUX_ARGUMENTS} {GUEST_ARGUMENTS}"; {devices} {settings}'"#
+            r#"xl create -q {options} /dev/null 'name="{name}"; type="{guest_type}"; memory={mib}; kernel="{boot}/{image}"; ramdisk="{boot}/initramfs"; cmdline="{LINUX_ARGUMENTS} {state} no_timer_check port=hvc0"; {devices} {settings}'"#
         )
     }
 }
