@@ -14,21 +14,23 @@ use tempfile::TempDir;
 
 use crate::{Guest, KernelFiles};
 
-/// A folder for one QEMU's files.
-pub(crate) fn folder() -> Result<TempDir> {
-    Ok(tempfile::Builder::new().prefix("exoscope-lab-").tempdir()?)
+/// Gives QEMU a name that no other has, which later arguments may override, and no devices.
+/// Returns that name, and a folder for its files.
+pub(crate) fn prepare(qemu: &mut Command) -> Result<(String, TempDir)> {
+    static STARTED: AtomicU32 = AtomicU32::new(0);
+    let name = format!("lab-{}-{}", std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
+    qemu.args(["-name", &name, "-nodefaults", "-no-user-config", "-display", "none"]);
+    Ok((name, tempfile::Builder::new().prefix("exoscope-lab-").tempdir()?))
 }
 
-/// Starts QEMU, with the guest's shell on its standard streams. It ends with the calling thread.
+/// Starts it, with the guest's shell on its standard streams. It ends with the calling thread.
 pub(crate) fn start(
     mut qemu: Command,
+    name: String,
     folder: TempDir,
     kernel: Option<KernelFiles>,
 ) -> Result<Guest> {
-    static STARTED: AtomicU32 = AtomicU32::new(0);
-    let name = format!("lab-{}-{}", std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
     let (monitor, their_monitor) = UnixStream::pair()?;
-    qemu.args(["-name", &name, "-nodefaults", "-no-user-config", "-display", "none"]);
     qemu.args(["-chardev", &format!("socket,id=lab,fd={}", their_monitor.as_raw_fd())]);
     qemu.args(["-mon", "lab,mode=control"]);
     qemu.stdin(Stdio::piped())

@@ -89,7 +89,8 @@ impl Machine {
 
     /// Starts the machine. QEMU ends with the guest's value, or with the calling thread.
     pub fn start(&self) -> Result<Guest> {
-        let (mut qemu, folder) = (Command::new("qemu-system-x86_64"), launch::folder()?);
+        let mut qemu = Command::new("qemu-system-x86_64");
+        let (name, folder) = launch::prepare(&mut qemu)?;
         let dir = folder.path();
         qemu.args(["-machine", self.machine_type, "-smp", &self.cpus.to_string()]);
         // Emulation has five levels whatever the host's CPU is.
@@ -116,7 +117,7 @@ impl Machine {
             ));
         }
         qemu.args(&self.qemu_arguments);
-        launch::start(qemu, folder, files)
+        launch::start(qemu, name, folder, files)
     }
 
     fn add_ram(&self, qemu: &mut Command, dir: &Path) {

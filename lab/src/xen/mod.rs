@@ -68,7 +68,8 @@ impl Host {
     /// Starts the machine and waits for dom0's shell.
     pub fn boot(&self) -> Result<Dom0> {
         const DOM0_MIB: u64 = 1536;
-        let (mut qemu, folder) = (emulator::command()?, launch::folder()?);
+        let mut qemu = emulator::command()?;
+        let (name, folder) = launch::prepare(&mut qemu)?;
         let dir = folder.path().display();
         let kernel = root::kernel()?;
         let initramfs = root::build(self, &kernel, folder.path())?;
@@ -90,7 +91,7 @@ impl Host {
             PORTS + 1,
             initramfs.display()
         ));
-        let machine = launch::start(qemu, folder, Some(kernel))?;
+        let machine = launch::start(qemu, name, folder, Some(kernel))?;
         machine.wait_for_shell()?;
         Ok(Dom0 { machine, release: self.release, free_ports: RefCell::new((1..=PORTS).collect()) })
     }
