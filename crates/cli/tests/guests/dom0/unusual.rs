@@ -33,7 +33,8 @@ fn a_restore_may_fail_or_go_back_in_time(dom0: &Dom0) -> Result {
     domain.restore("/tmp/copy")?;
     watching.next("restored")?;
 
-    watching.sync(&domain)?;
+    // It is not in the old save, yet never exits.
+    let newer = domain.start_idle("newer")?;
     domain.run("sleep 5")?;
     watching.sync(&domain)?;
     domain.xl("save /dev/null")?;
@@ -42,7 +43,7 @@ fn a_restore_may_fail_or_go_back_in_time(dom0: &Dom0) -> Result {
     watching.stop()?;
     let story = ["attached", "saved", "restored", "saved", "rebooted", "attached", "detached"];
     assert_eq!(watching.story(), story);
-    assert!(watching.of_kind("process-exit").iter().all(|row| row["name"] != "marker"));
+    assert!(watching.of_kind("process-exit").iter().all(|row| row["pid"] != newer));
     Ok(())
 }
 
