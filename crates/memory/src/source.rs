@@ -48,6 +48,11 @@ impl Source {
         self.run_state.as_ref()?.now()
     }
 
+    /// The same, if its machine lasts for one boot only, and so never goes back to its firmware.
+    pub fn run_of_only_boot(&self) -> Option<Run> {
+        self.succession.as_ref().and_then(|_| self.run())
+    }
+
     /// Its vCPUs, if they can be read without a pause.
     pub fn vcpus_without_pause(&self) -> Option<Vec<Vcpu>> {
         self.registers.as_ref().filter(|registers| !registers.pauses())?.vcpus()

@@ -12,6 +12,8 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(60);
 /// A guest that switched itself off seldom comes back, and then does so within seconds.
 const POWER_OFF_PATIENCE: Duration = Duration::from_secs(10);
 
+pub(super) const SHUT_DOWN: &str = "the guest has shut down";
+
 pub(super) struct Away {
     /// How the last machine ended.
     pub ending: Run,
@@ -30,8 +32,8 @@ pub(super) enum Return {
 impl Away {
     /// Starts to wait, if the guest may come back.
     pub fn new(source: &Source) -> Option<Self> {
-        source.succession.as_ref()?;
-        let ending = source.run().filter(|&run| run == Run::Suspended || run.has_ended())?;
+        let ending =
+            source.run_of_only_boot().filter(|&run| run == Run::Suspended || run.has_ended())?;
         Some(Self { ending, gone_since: None, next_try: Instant::now(), retry: FIRST_RETRY })
     }
 
@@ -52,9 +54,7 @@ impl Away {
         let lost = match source.check_presence() {
             Err(lost) => lost,
             Ok(()) if source.run() != Some(self.ending) => return Ok(Some(Return::SameMachine)),
-            Ok(()) if self.ending == Run::PoweredOff => {
-                SourceLost("the guest has shut down".into())
-            }
+            Ok(()) if self.ending == Run::PoweredOff => SourceLost(SHUT_DOWN.into()),
             Ok(()) => return Ok(None),
         };
         let waited = now - *self.gone_since.get_or_insert(now);

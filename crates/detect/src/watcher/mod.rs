@@ -14,7 +14,7 @@ use std::time::Duration;
 use exoscope_linux::{AttachError, Kernel, LookError, Missing, Unreadable};
 use exoscope_memory::{Run, Source, SourceLost};
 
-use self::away::{Away, Return};
+use self::away::{Away, Return, SHUT_DOWN};
 use self::session::Session;
 use self::waiting::Waiting;
 use crate::Event;
@@ -104,9 +104,7 @@ impl Watcher {
                 events.push(Event::Detached { reason: lost.0 })
             }
             (Interruption::Lost(lost), state) => self.leave(state, lost.0, events),
-            (Interruption::Ended, state) => {
-                self.leave(state, "the guest has shut down".into(), events)
-            }
+            (Interruption::Ended, state) => self.leave(state, SHUT_DOWN.into(), events),
         }
         Ok(())
     }

@@ -56,7 +56,7 @@ impl Waiting {
         if now < self.next_try {
             return Ok(None);
         }
-        if source.succession.is_some() && source.run().is_some_and(Run::has_ended) {
+        if source.run_of_only_boot().is_some_and(Run::has_ended) {
             return Err(Interruption::Ended);
         }
         let is_image = source.presence.is_none() && self.patience.is_some();

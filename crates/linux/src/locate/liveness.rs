@@ -42,7 +42,7 @@ pub fn is_superseded(source: &Source, kernel: &Kernel, vcpus: Option<Vec<Vcpu>>)
 /// Whether the guest executes nothing now, on a machine that never goes back to its firmware. Then
 /// nothing is writing over its kernel.
 pub fn rests_in_kernel(source: &Source) -> bool {
-    source.succession.is_some() && source.run().is_some_and(|run| run != Run::Running)
+    source.run_of_only_boot().is_some_and(|run| run != Run::Running)
 }
 
 /// Whether a live guest still runs this kernel, or is paused in it. Without registers, this waits
@@ -56,7 +56,7 @@ pub fn is_alive(source: &Source, kernel: &Kernel) -> bool {
 /// A warning if a live guest may have left this kernel before it was found. It takes time only if
 /// the guest's clock is wrong or has stopped.
 pub fn doubt_of_life(source: &Source, kernel: &Kernel) -> Option<String> {
-    if source.succession.is_some() && source.run() == Some(Run::Crashed) {
+    if source.run_of_only_boot() == Some(Run::Crashed) {
         return Some("the guest has crashed, and this is what it left".into());
     }
     if source.presence.is_none() || kernel.found_by == FoundBy::Registers {
