@@ -98,7 +98,7 @@ fn guests() -> Vec<Item> {
         };
         Item { subject: format!("guest {}", vm.name), detail, fix }
     };
-    let items: Vec<Item> = super::vms::survey().into_iter().map(item).collect();
+    let items: Vec<Item> = super::vms::survey(exoscope::vms()).into_iter().map(item).collect();
     if !items.is_empty() {
         return items;
     }

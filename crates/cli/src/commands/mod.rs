@@ -10,7 +10,7 @@ pub mod watch;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
-use exoscope::Guest;
+use exoscope::{Guest, Vm};
 
 use crate::args::{Args, Target};
 use crate::failure::{Failure, Status};
@@ -23,9 +23,16 @@ pub fn completions(shell: Shell) -> Result<Status, Failure> {
     Ok(Status::Success)
 }
 
-/// Why the guests of this Xen host cannot be read, if it is one.
-fn xen_problem() -> Option<exoscope::Error> {
-    exoscope::xen().filter(|xen| xen.is_dom0)?.problem
+/// This host's guests, and why Xen's are left out if they are. That is an error if none is left.
+fn host_guests() -> Result<(Vec<Vm>, Option<exoscope::Error>), Failure> {
+    let vms = exoscope::vms();
+    if vms.iter().any(|vm| vm.hypervisor == "xen") {
+        return Ok((vms, None));
+    }
+    match exoscope::xen().filter(|xen| xen.is_dom0).and_then(|xen| xen.problem) {
+        Some(problem) if vms.is_empty() => Err(problem.into()),
+        problem => Ok((vms, problem)),
+    }
 }
 
 /// Runs a command on a guest. One whose image is cut off gives what it can, and then fails.

@@ -5,26 +5,22 @@ use crate::failure::{Failure, Status};
 use crate::output::table::Column::Left;
 use crate::output::{Format, diagnostics, escaped, json, table, units};
 
-/// Each guest of this host, with what came of reading it as far as its processes.
-pub fn survey() -> Vec<(Vm, exoscope::Result<Info>)> {
+/// Each guest, with what came of reading it as far as its processes.
+pub fn survey(vms: Vec<Vm>) -> Vec<(Vm, exoscope::Result<Info>)> {
     let read = |vm: &Vm| {
         let mut guest = Guest::open(&vm.target)?;
         guest.process_names()?;
         guest.info()
     };
-    exoscope::vms().into_iter().map(|vm| (read(&vm), vm)).map(|(info, vm)| (vm, info)).collect()
+    vms.into_iter().map(|vm| (read(&vm), vm)).map(|(info, vm)| (vm, info)).collect()
 }
 
 pub fn run(format: Format) -> Result<Status, Failure> {
-    let guests = survey();
-    if !guests.iter().any(|(vm, _)| vm.hypervisor == "xen")
-        && let Some(problem) = super::xen_problem()
-    {
-        if guests.is_empty() {
-            return Err(problem.into());
-        }
+    let (vms, left_out) = super::host_guests()?;
+    if let Some(problem) = left_out {
         diagnostics::warning(&format!("{problem} ({})", problem.hint()));
     }
+    let guests = survey(vms);
     if format == Format::Json {
         json::print(guests.iter().map(|(vm, outcome)| {
             let (info, error) = (outcome.as_ref().ok(), outcome.as_ref().err());

@@ -78,14 +78,12 @@ fn open_all(targets: &[OsString], options: &WatchOptions) -> Result<(Vec<Watch>,
             Status::Success,
         ));
     }
-    let vms = exoscope::vms();
+    let (vms, left_out) = super::host_guests()?;
     if vms.is_empty() {
-        let none = || {
-            Failure::new("no guest runs on this host", "name a target, or run `exoscope doctor`")
-        };
-        return Err(super::xen_problem().map_or_else(none, Failure::from));
+        let hint = "name a target, or run `exoscope doctor`";
+        return Err(Failure::new("no guest runs on this host", hint));
     }
-    let mut status = Status::Success;
+    let mut status = left_out.map_or(Status::Success, |problem| Failure::from(problem).report());
     let open = |vm: &exoscope::Vm| {
         Watch::open(&vm.target, options)
             .map_err(|error| status = Failure::from(error).report())
@@ -115,13 +113,16 @@ fn follow(mut watch: Watch, format: Format) -> Result<Status, Failure> {
                 return Err(error.into());
             }
         };
-        let mut lines = String::new();
+        if events.is_empty() {
+            continue;
+        }
+        let (recorder, mut lines) = (recorder(&watch), String::new());
         for event in &events {
             has_attached |= matches!(event, Event::Attached { .. });
             if let Event::Warning(message) = event {
                 diagnostics::warning(&format!("{}: {message}", escaped(watch.name())));
             }
-            lines.extend(recorder(&watch).line(event));
+            lines.extend(recorder.line(event));
         }
         if !lines.is_empty() {
             print(&lines)?;

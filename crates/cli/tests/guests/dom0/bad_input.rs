@@ -39,6 +39,15 @@ pub fn each_obstacle_is_named(Stage { dom0, domain, target, config }: &Stage<'_>
     for words in [&format!("ps {target}"), &format!("ps {}", domain.name()), "vms", "watch"] {
         as_nobody(words).assert_error("only root may");
     }
+    // A sleeping process passes for a QEMU, so that the list of guests is not empty.
+    let other = dom0.run("ln -s /bin/workload /tmp/qemu-kvm; /tmp/qemu-kvm idle 1 other")?;
+    let partial = ["vms", "watch"].map(as_nobody);
+    dom0.run(&format!("kill {other}; while [ -e /proc/{other} ]; do /bin/usleep 1000; done"))?;
+    for (outcome, status) in partial.iter().zip([0, 2]) {
+        assert_eq!(outcome.status, Some(status), "{outcome:?}");
+        assert!(outcome.stderr.contains(r#"cannot read "Xen": permission denied"#), "{outcome:?}");
+        assert!(format!("{outcome:?}").contains(&format!("pid:{other}")), "{outcome:?}");
+    }
     let doctor = as_nobody("doctor --json").clean_rows().remove(0);
     assert_eq!(doctor["fix"], "sudo '/bin/exoscope' vms");
 
@@ -70,6 +79,17 @@ pub fn each_obstacle_is_named(Stage { dom0, domain, target, config }: &Stage<'_>
         warning.contains("waiting for the guest to boot") && warning.contains("still being built")
     );
     assert_eq!(watching.end()?["reason"], "the domain was destroyed");
+    Ok(())
+}
+
+pub fn a_shortage_in_dom0_is_outlasted_or_named(Stage { dom0, target, .. }: &Stage<'_>) -> Result {
+    let refusing = |calls: &str| {
+        let fault = format!("-P /dev/xen/privcmd -e mmap -e inject=mmap:error=ENOMEM:when={calls}");
+        outcome(dom0, &format!("strace -o /tmp/calls {fault} exoscope ps --json {target}"))
+    };
+    assert!(refusing("5..7").clean_rows().iter().any(|row| row["name"] == "family"));
+    assert_eq!(dom0.run("grep -c INJECTED /tmp/calls")?, "3");
+    refusing("5+").assert_error("dom0 cannot map its memory");
     Ok(())
 }
 

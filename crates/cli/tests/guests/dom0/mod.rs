@@ -116,6 +116,7 @@ fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
     }
     scene!(reading::guests_are_discovered, &stages, "all");
     scene!(bad_input::each_obstacle_is_named, &stages[0], "any");
+    scene!(bad_input::a_shortage_in_dom0_is_outlasted_or_named, &stages[0], "any");
     on_each!(reading::listings_equal_the_guests_own, reading::marks_are_found_and_cleared);
     scene!(mappings::a_minute_of_forks_sees_no_pause, &stages, "all");
     on_each!(mappings::a_balloon_is_neither_held_up_nor_misread);
