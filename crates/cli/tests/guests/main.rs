@@ -12,4 +12,5 @@ mod reboots;
 mod sources;
 mod storm;
 mod support;
+mod torn;
 mod watch;

@@ -10,20 +10,28 @@ use crate::{CheckName, Finding};
 pub(super) struct HiddenProcess {
     /// Those seen last time. One that leaves every table, yet was never reaped, is hidden too.
     known: Vec<TaskId>,
+    /// Those of them that one table showed, in that look alone. A torn walk can invent such a task,
+    /// which is then never reaped.
+    glimpsed: HashSet<TaskId>,
 }
 
 impl Check for HiddenProcess {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
         let tasks = look.tasks()?;
         let mut census = tasks.census()?;
+        let glimpsed = std::mem::take(&mut self.glimpsed);
         if !census.processes.iter().map(|seen| &seen.task).eq(&self.known) {
             let seen: HashSet<_> =
                 census.processes.iter().map(|seen| seen.task.process()).collect();
-            let vanished = self
-                .known
-                .iter()
-                .filter(|task| !seen.contains(&task.process()) && tasks.is_alive(**task));
+            let vanished = self.known.iter().filter(|task| {
+                !seen.contains(&task.process())
+                    && !glimpsed.contains(task)
+                    && tasks.is_alive(**task)
+            });
             census.processes.extend(vanished.copied().map(Sighting::nowhere));
+            let in_one_table = census.processes.iter().filter(|seen| tables(seen).count() == 1);
+            self.glimpsed = in_one_table.map(|seen| seen.task).collect();
+            self.known.iter().for_each(|task| _ = self.glimpsed.remove(task));
             self.known = census.processes.iter().map(|seen| seen.task).collect();
         }
         let suspects = census.processes.iter().filter_map(|process| {
@@ -38,6 +46,10 @@ impl Check for HiddenProcess {
     }
 }
 
+fn tables(process: &Sighting) -> impl Iterator<Item = ProcessTable> {
+    ProcessTable::ALL.into_iter().filter(|&table| process.is_in(table))
+}
+
 fn hidden(
     look: &Look<'_>,
     tasks: &Tasks<'_, '_>,
@@ -47,7 +59,7 @@ fn hidden(
     let TaskId { address, pid, start_time, .. } = process.task;
     let name = tasks.name(address).map(|task| task.name()).unwrap_or_default();
     let missing = series(missing);
-    let present = series(ProcessTable::ALL.into_iter().filter(|&table| process.is_in(table)));
+    let present = series(tables(process));
     let summary = format!("process {pid} ({name}) is hidden from {missing}");
     let evidence = format!(
         "pid {pid} ({name}) has a living task at {address}; missing from {missing}; found in {present}"

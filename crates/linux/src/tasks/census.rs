@@ -188,8 +188,14 @@ impl Tasks<'_, '_> {
                 let head = parent + layout.children;
                 let mut outcome =
                     self.layout.list.walk(look, head, layout.sibling, MAX_TASKS, &mut children, Ok);
+                // A parent that exits splices its list onto the reaper's. A walk that strays there
+                // never gets home, and takes the reaper's head for a child.
+                let got_home = outcome.is_ok();
                 for &child in &children[known..] {
-                    outcome = outcome.and(census.record_at(self, child, ProcessTable::ChildLists));
+                    if got_home || look.pointer(child, layout.parent) == Ok(parent) {
+                        outcome =
+                            outcome.and(census.record_at(self, child, ProcessTable::ChildLists));
+                    }
                 }
                 census.note(ProcessTable::ChildLists, outcome.err());
             }
