@@ -68,7 +68,7 @@ fn command_lines_and_start_times_agree(guest: &Guest) -> Result {
     let booted: f64 = guest.run("awk '/^btime/ {print $2}' /proc/stat")?.parse()?;
     let rows = run("ps --json", guest.name()).clean_rows();
     let programs: Vec<_> = rows.iter().filter(|row| row["kernel_thread"] == false).collect();
-    assert_eq!(programs.len(), 7);
+    assert_eq!(programs.len(), 8);
     for row in programs {
         assert_eq!(
             row["cmdline"],
@@ -163,7 +163,7 @@ fn tables_show_what_json_does() -> Result {
         (lines[1][name..command].trim_end(), &lines[1][command..]),
         ("init", "/bin/busybox sh /init")
     );
-    assert!(lines[2][name..].starts_with("  family "), "{table}");
+    assert!(lines[3][name..].starts_with("  family "), "{table}");
     assert!(
         run("modules", qmp(&guest))
             .stdout

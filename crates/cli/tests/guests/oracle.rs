@@ -62,8 +62,8 @@ pub fn assert_tasks(
         assert_eq!(lasting(row["name"].as_str().unwrap()), lasting(&task.name));
         assert_eq!(row["kernel_thread"], task.pid == 2 || task.ppid == 2, "{task:?}");
         same_states += usize::from(row["state"] == task.state && row["name"] == task.name);
-        // Process 1 is the shell that answers, so it changes by being asked.
-        if row["kernel_thread"] == false && task.pid != 1 {
+        // Process 1 and its `cat` give the answers, so they change by being asked.
+        if row["kernel_thread"] == false && task.pid != 1 && task.name != "cat" {
             let expected = json!([task.state, task.virtual_bytes, task.resident_bytes]);
             assert_eq!(
                 json!([row["state"], row["virtual_bytes"], row["rss_bytes"]]),
