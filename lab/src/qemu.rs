@@ -93,8 +93,9 @@ impl Machine {
         let (name, folder) = launch::prepare(&mut qemu)?;
         let dir = folder.path();
         qemu.args(["-machine", self.machine_type, "-smp", &self.cpus.to_string()]);
-        // Emulation has five levels whatever the host's CPU is.
-        let accelerator = if has_kvm() && !self.five_levels { "kvm" } else { "tcg" };
+        // Emulation has five levels whatever the host's CPU is. With a thread for each vCPU, QEMU 7.2
+        // can keep an `int3` that Linux put in its code for a moment, and the guest then panics.
+        let accelerator = if has_kvm() && !self.five_levels { "kvm" } else { "tcg,thread=single" };
         qemu.args([
             "-accel",
             accelerator,
