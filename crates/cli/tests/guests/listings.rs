@@ -128,13 +128,15 @@ fn symbols_and_layouts_equal_the_kernels_own(guest: &Guest) -> Result {
 
 /// Emulation has no PCID, so one is written into a dump's CR3, which then names the user's tables.
 fn a_vcpu_in_user_mode_with_a_pcid_leads_to_the_kernel(guest: &Guest) -> Result {
-    let path = guest.dump_elf()?;
+    guest.hmp("stop")?;
+    let (path, registers) = (guest.dump_elf()?, guest.hmp("info registers")?);
+    guest.hmp("cont")?;
     let dump = File::options().read(true).write(true).open(&path)?;
     let mut head = [0; 4096];
     dump.read_exact_at(&mut head, 0)?;
     let cr3 = head.windows(5).position(|bytes| bytes == b"QEMU\0").unwrap() + 8 + 416;
     let tables = u64::from_le_bytes(head[cr3..][..8].try_into()?);
-    assert!(guest.hmp("info registers")?.contains(&format!("CR3={tables:016x}")));
+    assert!(registers.contains(&format!("CR3={tables:016x}")));
     dump.write_all_at(&(tables | 0x1806).to_le_bytes(), cr3 as u64)?;
     assert_eq!(run("info --json", &path).clean_rows()[0]["found_by"], "registers");
     assert_modules(guest, &run("modules --json", &path).clean_rows())
