@@ -11,8 +11,8 @@ use exoscope_lab::{Kernel, KernelMemory, Lines, Machine, ProcessTable, Shell, Wo
 
 /// `swapoff`, which the guest never calls.
 const SYSCALL: u64 = 168;
+const OTHER_HANDLER: &str = "__x64_sys_getpid";
 const KERNEL: Kernel = Kernel::V6_12;
-const SYMBOLS: [&str; 4] = ["init_task", "init_pid_ns", "sys_call_table", "__x64_sys_getpid"];
 
 fn main() -> ExitCode {
     match run() {
@@ -40,7 +40,7 @@ fn on_qemu(exoscope: &OsStr) -> Result<()> {
     say(&format!("Booting Debian's Linux {} under QEMU ({how}).", KERNEL.name));
     let guest = Machine::new(KERNEL).boot()?;
     let memory = guest.memory()?;
-    memory.look_up(&SYMBOLS)?;
+    memory.prepare_marks(&[OTHER_HANDLER])?;
 
     say("Watching it from the host. Nothing is installed in it, and it is never paused.");
     println!("host$ exoscope watch {}", guest.name());
@@ -57,7 +57,7 @@ fn on_xen(exoscope: &OsStr) -> Result<()> {
     let guest =
         dom0.create(&Config { name: "web-1".into(), ..Config::new(GuestType::Pvh, KERNEL) })?;
     let memory = guest.memory()?;
-    memory.look_up(&SYMBOLS)?;
+    memory.prepare_marks(&[OTHER_HANDLER])?;
     show("dom0", &dom0, "exoscope vms")?;
 
     say("Watching it from dom0. Nothing is installed in it, and once attached it is never paused.");
@@ -85,7 +85,7 @@ fn tamper(guest: &Shell, memory: &KernelMemory<'_, impl Words>, watch: &Lines) -
         "The lab edits the guest's memory: it hides process {pid}, and redirects a system call."
     ));
     memory.hide_process(pid, &[ProcessTable::TaskList, ProcessTable::PidTable])?;
-    memory.redirect_syscall(SYSCALL, memory.symbol("__x64_sys_getpid")?)?;
+    memory.redirect_syscall(SYSCALL, memory.symbol(OTHER_HANDLER)?)?;
     say("The guest's own ps no longer shows it.");
     ensure!(!show("guest", guest, list)?.contains("backdoor"), "the guest still lists the process");
     say("exoscope reports both.");

@@ -27,6 +27,13 @@ pub enum ModuleTable {
 }
 
 impl<W: Words> KernelMemory<'_, W> {
+    /// Asks in one go for the symbols that the marks need, and for `others`.
+    pub fn prepare_marks(&self, others: &[&str]) -> Result<()> {
+        let tables =
+            ["init_task", "init_pid_ns", "modules", "mod_tree", "sys_call_table", "idt_table"];
+        self.look_up(&[&tables, others].concat())
+    }
+
     /// The address of a process's `task_struct`.
     pub fn task(&self, pid: u32) -> Result<u64> {
         let (link, id) = (self.offset("task_struct", "tasks")?, self.offset("task_struct", "pid")?);

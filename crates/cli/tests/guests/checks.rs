@@ -22,13 +22,7 @@ fn each_mark_is_found_and_cleared(kernel: Kernel) -> Result {
     let guest = Machine { ram, ..Machine::new(kernel) }.boot()?;
     populate(&guest)?;
     let memory = guest.memory()?;
-    memory.look_up(&[
-        "init_task",
-        "init_pid_ns",
-        "modules",
-        "mod_tree",
-        "sys_call_table",
-        "idt_table",
+    memory.prepare_marks(&[
         "irq_entries_start",
         "__x64_sys_getpid",
         "__x64_sys_swapoff",
@@ -178,14 +172,7 @@ fn an_image_that_was_tampered_with_before_is_found_out() -> Result {
     let guest = Machine::new(Kernel::V6_12).boot()?;
     populate(&guest)?;
     let memory = guest.memory()?;
-    memory.look_up(&[
-        "init_task",
-        "init_pid_ns",
-        "modules",
-        "sys_call_table",
-        "idt_table",
-        "__x64_sys_ni_syscall",
-    ])?;
+    memory.prepare_marks(&["__x64_sys_ni_syscall"])?;
     memory.hide_process(guest.start_idle("victim")?, &[PidTable, ChildList])?;
     memory.hide_module("dummy", &[ModuleTable::List])?;
     memory.redirect_syscall(SWAPOFF, memory.symbol("__x64_sys_ni_syscall")?)?;

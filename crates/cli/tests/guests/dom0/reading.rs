@@ -56,14 +56,7 @@ pub fn listings_equal_the_guests_own(Stage { dom0, domain, target, .. }: &mut St
 
 pub fn marks_are_found_and_cleared(Stage { dom0, domain, target, .. }: &mut Stage<'_>) -> Result {
     let memory = domain.memory()?;
-    memory.look_up(&[
-        "init_task",
-        "init_pid_ns",
-        "modules",
-        "sys_call_table",
-        "idt_table",
-        "__x64_sys_getpid",
-    ])?;
+    memory.prepare_marks(&["__x64_sys_getpid"])?;
     let mut watching = Watching::attached(dom0, target)?;
     let pid = domain.start_idle("victim")?;
     watching.sync(domain)?;
