@@ -28,6 +28,9 @@ pub enum Damage {
         /// The node that it names.
         to: VirtAddr,
     },
+    /// The walk was led into another list while the guest changed this one.
+    #[error("it comes round to {0} again, and never to its head")]
+    Ring(VirtAddr),
     /// A pointer leads nowhere.
     #[error("a pointer is wild: {0}")]
     WildPointer(#[from] ReadError),
@@ -113,6 +116,9 @@ impl EmbeddedList {
     ) -> Result<(), Damage> {
         let (mut from, mut to) = (head, look.pointer(head - self.link, self.next)?);
         let mut unconfirmed = None;
+        // Brent's method: a ring leads back to a landmark that moves on ever more rarely.
+        let start = items.len();
+        let (mut landmark, mut next_landmark) = (head, start);
         loop {
             let record = look.space.record(to - self.link, &self.fields);
             if look.field(&record, self.previous)? != from.0 {
@@ -124,8 +130,14 @@ impl EmbeddedList {
             if to == head {
                 return Ok(());
             }
-            if items.len() >= limit {
-                return Err(Damage::TooLong(limit));
+            if to == landmark {
+                return Err(Damage::Ring(to));
+            }
+            if items.len() >= next_landmark {
+                if items.len() >= limit {
+                    return Err(Damage::TooLong(limit));
+                }
+                (landmark, next_landmark) = (to, limit.min(2 * items.len() - start + 1));
             }
             unconfirmed = Some(read(&record)?);
             (from, to) = (to, VirtAddr(look.field(&record, self.next)?));

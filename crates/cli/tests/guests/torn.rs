@@ -1,19 +1,30 @@
 //! What a walk meets when the guest changes a list under it, held still so that it always happens.
 
+use std::cell::Cell;
+use std::ops::Range;
+
 use exoscope::{Event, Watch, WatchOptions};
 use exoscope_lab::{Guest, Kernel, KernelMemory, Machine, ProcessTable};
+use exoscope_linux::{Damage, Search, attach};
+use exoscope_memory::{
+    Access, Chunk, MappedMemory, PhysAddr, PhysicalMemory, ReadError, ReadPlan, SourceLost,
+};
 
 use crate::support::{Result, run};
+
+/// The end of the log is unused.
+const SPARE_LOG: u64 = 0x1_d000;
 
 #[test]
 fn no_process_is_invented() -> Result {
     let guest = Machine::new(Kernel::V6_12).boot()?;
     let memory = guest.memory()?;
-    memory.look_up(&["init_task", "init_pid_ns", "__log_buf"])?;
+    memory.prepare_marks(&["__log_buf"])?;
     let pid = guest.start_idle("childless")?;
     let children =
         |pid| -> Result<u64> { Ok(memory.task(pid)? + memory.offset("task_struct", "children")?) };
     a_list_that_is_spliced_onto_another(&guest, &memory, children(pid)?, children(1)?)?;
+    a_walk_that_strays_into_a_ring(&guest, &memory, children(pid)?)?;
     a_parent_whose_memory_is_reused(&guest, &memory, children(pid)?, pid)
 }
 
@@ -34,6 +45,66 @@ fn a_list_that_is_spliced_onto_another(
     Ok(())
 }
 
+/// The splice comes after the walk has left its head, so each link that it meets is matched.
+fn a_walk_that_strays_into_a_ring(guest: &Guest, memory: &KernelMemory<'_>, head: u64) -> Result {
+    let first = memory.symbol("__log_buf")? + SPARE_LOG;
+    let [second, last] = [first + 16, first + 32];
+    let links = [(first, second, last), (second, last, first), (last, first, second)];
+    let ring = links.into_iter().flat_map(|(at, next, previous)| [(at, next), (at + 8, previous)]);
+    let edit = memory.write(&Vec::from_iter(ring.chain([(head, first)])))?;
+
+    let mut source = exoscope_sources::open(guest.name().as_ref())?.source;
+    let kernel = attach(&source, Search::Quick)?;
+    let late = |ram| Box::new(LateWrite { ram, new: last, old: Cell::new(Some(head)) }) as _;
+    source.layouts = source.layouts.into_iter().map(late).collect();
+    let census =
+        kernel.look(&source, &mut ReadPlan::default(), |look| look.tasks()?.census())??;
+    memory.undo(edit)?;
+    assert!(matches!(census.damage[..], [(_, Damage::Ring(_))]), "{:?}", census.damage);
+    Ok(())
+}
+
+/// A guest's RAM, in which the first word that is read as `new` still holds `old`.
+struct LateWrite {
+    ram: Box<dyn PhysicalMemory>,
+    new: u64,
+    old: Cell<Option<u64>>,
+}
+
+impl PhysicalMemory for LateWrite {
+    fn ranges(&self) -> Vec<Range<PhysAddr>> {
+        self.ram.ranges()
+    }
+
+    fn populated(&self, within: Range<PhysAddr>) -> Vec<Range<PhysAddr>> {
+        self.ram.populated(within)
+    }
+
+    fn read(&self, at: PhysAddr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.ram.read(at, into)?;
+        if *into == self.new.to_le_bytes()
+            && let Some(old) = self.old.take()
+        {
+            into.copy_from_slice(&old.to_le_bytes());
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> Access<'_> {
+        Access::Mapped(self)
+    }
+
+    fn health(&self) -> Result<(), SourceLost> {
+        self.ram.health()
+    }
+}
+
+impl MappedMemory for LateWrite {
+    fn chunk(&self, _: PhysAddr) -> Option<Chunk<'_>> {
+        None
+    }
+}
+
 /// For one look, a sound list of something else lies where the parent's children did.
 fn a_parent_whose_memory_is_reused(
     guest: &Guest,
@@ -45,8 +116,7 @@ fn a_parent_whose_memory_is_reused(
     options.interval = std::time::Duration::ZERO;
     let mut watch = Watch::open(guest.name(), &options)?;
     while !watch.sweep()?.iter().any(|event| matches!(event, Event::Attached { .. })) {}
-    // The end of the log is unused.
-    let node = memory.symbol("__log_buf")? + 0x1_d000;
+    let node = memory.symbol("__log_buf")? + SPARE_LOG;
     let edit = memory.write(&[(node, head), (node + 8, head), (head, node), (head + 8, node)])?;
     watch.sweep()?;
     memory.undo(edit)?;
