@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use exoscope::{Event, Watch, WatchOptions};
-use exoscope_lab::{Guest, Kernel, KernelMemory, Machine, ProcessTable};
+use exoscope_lab::ProcessTable::{PidTable, TaskList};
+use exoscope_lab::{Guest, Kernel, KernelMemory, Machine};
 use exoscope_linux::{Damage, Search, attach};
 use exoscope_memory::{
     Access, Chunk, MappedMemory, PhysAddr, PhysicalMemory, ReadError, ReadPlan, SourceLost,
@@ -105,25 +106,79 @@ impl MappedMemory for LateWrite {
     }
 }
 
-/// For one look, a sound list of something else lies where the parent's children did.
+/// For one look, a sound list of something else lies where the parent's children did. The task list
+/// is torn too, so that the watcher turns to the other tables for new processes.
 fn a_parent_whose_memory_is_reused(
     guest: &Guest,
     memory: &KernelMemory<'_>,
     head: u64,
     pid: u32,
 ) -> Result {
+    let node = memory.symbol("__log_buf")? + SPARE_LOG;
+    let link_back = memory.task(pid)? + memory.offset("task_struct", "tasks")? + 8;
+    let mut watch = attached(guest)?;
+    let mut events = Vec::new();
+    let reuse = [(node, head), (node + 8, head), (head, node), (head + 8, node)];
+    for words in [&[&reuse[..], &[(link_back, node)]].concat(), &reuse[..]] {
+        let edit = memory.write(words)?;
+        events.extend(watch.sweep()?);
+        memory.undo(edit)?;
+        events.extend(watch.sweep()?);
+    }
+    let is_invented =
+        |event: &Event| matches!(event, Event::ProcessStart { process, .. } if process.pid == 0);
+    assert!(!events.iter().any(is_invented), "{events:?}");
+
+    // An invented process would be confirmed no later than this one.
+    memory.hide_process(pid, &[PidTable])?;
+    let found = next_findings(&mut watch)?;
+    assert_eq!(found, [format!("process {pid} (childless) is hidden from the pid table")]);
+    Ok(())
+}
+
+#[test]
+fn no_hidden_process_is_taken_for_a_torn_look() -> Result {
+    let guest = Machine::new(Kernel::V6_12).boot()?;
+    let memory = guest.memory()?;
+    let pid = guest.start_idle("victim")?;
+    guest.start_idle("neighbour")?;
+    let last = guest.start_idle("last")?;
+    let sibling = memory.offset("task_struct", "sibling")?;
+    let (node, link_back) = (memory.task(pid)? + sibling, memory.task(last)? + sibling + 8);
+    let execs = memory.task(pid)? + memory.offset("task_struct", "self_exec_id")?;
+    let mut watch = attached(&guest)?;
+    watch.sweep()?;
+
+    // Its only record is a child list that breaks further on.
+    memory.hide_process(pid, &[TaskList, PidTable])?;
+    let edit = memory.write(&[(link_back, link_back)])?;
+    let check = run("check --json", guest.name());
+    memory.undo(edit)?;
+    assert!(check.stderr.contains("the child lists cannot be read to the end"), "{check:?}");
+    assert_eq!(Vec::from_iter(check.rows().iter().map(|row| row["pid"].clone())), [pid]);
+
+    // A new program does not make it a stranger that one look could have invented.
+    memory.write(&[(execs, memory.read(execs)? + 1)])?;
+    watch.sweep()?;
+    let (next, previous) = (memory.read(node)?, memory.read(node + 8)?);
+    memory.write(&[(previous, next), (next + 8, previous)])?;
+    let tables = "the task list, the pid table and the child lists";
+    let found = next_findings(&mut watch)?;
+    assert_eq!(found, [format!("process {pid} (victim) is hidden from {tables}")]);
+    Ok(())
+}
+
+/// A watch that looks at everything in each sweep.
+fn attached(guest: &Guest) -> Result<Watch> {
     let mut options = WatchOptions::default();
     options.interval = std::time::Duration::ZERO;
     let mut watch = Watch::open(guest.name(), &options)?;
     while !watch.sweep()?.iter().any(|event| matches!(event, Event::Attached { .. })) {}
-    let node = memory.symbol("__log_buf")? + SPARE_LOG;
-    let edit = memory.write(&[(node, head), (node + 8, head), (head, node), (head + 8, node)])?;
-    watch.sweep()?;
-    memory.undo(edit)?;
-    watch.sweep()?;
+    Ok(watch)
+}
 
-    // An invented process would be confirmed no later than this one.
-    memory.hide_process(pid, &[ProcessTable::PidTable])?;
+/// The summaries from the next sweep that has findings.
+fn next_findings(watch: &mut Watch) -> Result<Vec<String>> {
     let summary = |event| match event {
         Event::Finding(finding) => Some(finding.summary),
         _ => None,
@@ -131,8 +186,7 @@ fn a_parent_whose_memory_is_reused(
     for _ in 0..1_000_000 {
         let found: Vec<String> = watch.sweep()?.into_iter().filter_map(summary).collect();
         if !found.is_empty() {
-            assert_eq!(found, [format!("process {pid} (childless) is hidden from the pid table")]);
-            return Ok(());
+            return Ok(found);
         }
     }
     anyhow::bail!("the hidden process was never found")

@@ -12,7 +12,7 @@ pub(super) struct HiddenProcess {
     known: Vec<TaskId>,
     /// Those of them that one table showed, in that look alone. A torn walk can invent such a task,
     /// which is then never reaped.
-    glimpsed: HashSet<TaskId>,
+    glimpsed: HashSet<(u32, u64)>,
 }
 
 impl Check for HiddenProcess {
@@ -25,13 +25,13 @@ impl Check for HiddenProcess {
                 census.processes.iter().map(|seen| seen.task.process()).collect();
             let vanished = self.known.iter().filter(|task| {
                 !seen.contains(&task.process())
-                    && !glimpsed.contains(task)
+                    && !glimpsed.contains(&task.process())
                     && tasks.is_alive(**task)
             });
             census.processes.extend(vanished.copied().map(Sighting::nowhere));
             let in_one_table = census.processes.iter().filter(|seen| tables(seen).count() == 1);
-            self.glimpsed = in_one_table.map(|seen| seen.task).collect();
-            self.known.iter().for_each(|task| _ = self.glimpsed.remove(task));
+            self.glimpsed = in_one_table.map(|seen| seen.task.process()).collect();
+            self.known.iter().for_each(|task| _ = self.glimpsed.remove(&task.process()));
             self.known = census.processes.iter().map(|seen| seen.task).collect();
         }
         let suspects = census.processes.iter().filter_map(|process| {

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Kernel, Missing, Process, ProcessState, TaskId, Tasks};
+use exoscope_linux::{
+    Kernel, Missing, Process, ProcessState, ProcessTable, Sighting, TaskId, Tasks,
+};
 use exoscope_memory::{ReadPlan, Source};
 use foldhash::{HashMap, HashSet};
 
@@ -37,8 +39,8 @@ struct Unreported {
 
 impl ProcessTracker {
     pub fn take_baseline(&mut self, tasks: &Tasks<'_, '_>) -> Result<(), Missing> {
-        for seen in tasks.census()?.processes {
-            if let Some((task, mut process)) = tasks.describe(seen.task)? {
+        for task in believable(tasks)? {
+            if let Some((task, mut process)) = tasks.describe(task)? {
                 shorten(&mut process);
                 self.known.insert(task.process(), Known { task, process, unreported: None });
             }
@@ -67,9 +69,8 @@ impl ProcessTracker {
         let mut current = list.items;
         // A broken link must not hide what lies behind it, where every new process is.
         if list.damage.is_some() {
-            let census =
-                kernel.look(source, &mut self.census_plan, |look| look.tasks()?.census())??;
-            current = census.processes.iter().map(|seen| seen.task).collect();
+            current =
+                kernel.look(source, &mut self.census_plan, |look| believable(&look.tasks()?))??;
         }
         if self.settled.as_ref() == Some(&current) {
             return Ok(());
@@ -143,6 +144,14 @@ impl Known {
         shorten(&mut self.process);
         Some(event)
     }
+}
+
+/// The processes that one look proves. A parent that is freed under a walk can seem to have any
+/// child, so one that only a child list shows is left to the check, which looks again.
+fn believable(tasks: &Tasks<'_, '_>) -> Result<Vec<TaskId>, Missing> {
+    let is_proven =
+        |seen: &Sighting| seen.is_in(ProcessTable::TaskList) || seen.is_in(ProcessTable::PidTable);
+    Ok(tasks.census()?.processes.into_iter().filter(is_proven).map(|seen| seen.task).collect())
 }
 
 fn shorten(process: &mut Process) {
