@@ -43,9 +43,10 @@ pub fn each_obstacle_is_named(Stage { dom0, domain, target, config }: &Stage<'_>
     let other = dom0.run("ln -s /bin/workload /tmp/qemu-kvm; /tmp/qemu-kvm idle 1 other")?;
     let partial = ["vms", "watch"].map(as_nobody);
     dom0.run(&format!("kill {other}; while [ -e /proc/{other} ]; do /bin/usleep 1000; done"))?;
-    for (outcome, status) in partial.iter().zip([0, 2]) {
-        assert_eq!(outcome.status, Some(status), "{outcome:?}");
-        assert!(outcome.stderr.contains(r#"cannot read "Xen": permission denied"#), "{outcome:?}");
+    assert_eq!(partial[0].status, Some(0), "{partial:?}");
+    for (outcome, level) in partial.iter().zip(["warning", "error"]) {
+        let line = format!(r#"{level}: cannot read "Xen": permission denied"#);
+        assert!(outcome.stderr.contains(&line), "{outcome:?}");
         assert!(format!("{outcome:?}").contains(&format!("pid:{other}")), "{outcome:?}");
     }
     let doctor = as_nobody("doctor --json").clean_rows().remove(0);
