@@ -20,7 +20,7 @@ pub struct Walk<T> {
 /// What stops a walk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Damage {
-    /// A link is not matched by the link back, which is also how a loop shows.
+    /// A link is not matched by the link back, which is also how a loop at rest shows.
     #[error("{from} links to {to}, which does not link back (a loop or a broken link)")]
     BrokenLink {
         /// The node that holds the link.
