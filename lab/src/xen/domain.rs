@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{Dom0, Job, LINUX_ARGUMENTS, XenWords};
 use crate::{Kernel, KernelFiles, KernelMemory, Shell};
@@ -82,8 +82,17 @@ impl Dom0 {
             kernel: config.kernel.files()?,
             console: self.console(&config.name, 0)?,
         };
-        domain.wait_for_shell()?;
+        domain.wait_for_shell().with_context(|| self.account_of(&domain))?;
         Ok(domain)
+    }
+
+    /// What Xen and the tools know of a domain that does not boot.
+    fn account_of(&self, domain: &Domain<'_>) -> String {
+        let name = domain.name();
+        let account = self.run(&format!(
+            "xl list; xl debug-keys dv; xl dmesg | tail -n 90; tail /var/log/xen/*{name}.log; true"
+        ));
+        format!("{name} did not boot:\n{}", account.unwrap_or_else(|error| error.to_string()))
     }
 
     /// Waits for a domain of this name that came after the one with id `last`.
