@@ -43,8 +43,8 @@ pub fn each_obstacle_is_named(Stage { dom0, domain, target, config }: &Stage<'_>
     let other = dom0.run("ln -s /bin/workload /tmp/qemu-kvm; /tmp/qemu-kvm idle 1 other")?;
     let partial = ["vms", "watch"].map(as_nobody);
     dom0.run(&format!("kill {other}; while [ -e /proc/{other} ]; do /bin/usleep 1000; done"))?;
-    assert_eq!(partial[0].status, Some(0), "{partial:?}");
-    for (outcome, level) in partial.iter().zip(["warning", "error"]) {
+    for (outcome, (status, level)) in partial.iter().zip([(0, "warning"), (2, "error")]) {
+        assert_eq!(outcome.status, Some(status), "{outcome:?}");
         let line = format!(r#"{level}: cannot read "Xen": permission denied"#);
         assert!(outcome.stderr.contains(&line), "{outcome:?}");
         assert!(format!("{outcome:?}").contains(&format!("pid:{other}")), "{outcome:?}");
