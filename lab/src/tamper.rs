@@ -115,7 +115,8 @@ impl<W: Words> KernelMemory<'_, W> {
         bail!("it is not on the list at {head:#x}")
     }
 
-    fn unlink(&self, node: u64) -> Result<Vec<(u64, u64)>> {
+    /// The words that take a node out of its list.
+    pub fn unlink(&self, node: u64) -> Result<Vec<(u64, u64)>> {
         let (next, previous) = (self.read(node)?, self.read(node + 8)?);
         Ok(vec![(next + 8, previous), (previous, next), (node, node), (node + 8, node)])
     }

@@ -160,8 +160,7 @@ fn no_hidden_process_is_taken_for_a_torn_look() -> Result {
     // A new program does not make it a stranger that one look could have invented.
     memory.write(&[(execs, memory.read(execs)? + 1)])?;
     watch.sweep()?;
-    let (next, previous) = (memory.read(node)?, memory.read(node + 8)?);
-    memory.write(&[(previous, next), (next + 8, previous)])?;
+    memory.write(&memory.unlink(node)?)?;
     let tables = "the task list, the pid table and the child lists";
     let found = next_findings(&mut watch)?;
     assert_eq!(found, [format!("process {pid} (victim) is hidden from {tables}")]);
