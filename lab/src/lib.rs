@@ -18,7 +18,9 @@ mod qemu;
 mod qemu_memory;
 mod qmp;
 mod shell;
+pub mod system;
 mod tamper;
+pub mod volatility;
 pub mod xen;
 
 pub use guest::Guest;

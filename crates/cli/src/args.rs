@@ -45,6 +45,10 @@ pub enum Command {
     Check(Target),
     /// Report processes, modules and findings as they appear, until stopped
     Watch(Watch),
+    /// Print a guest's kernel log
+    Dmesg(Target),
+    /// Write a guest's memory to an image that Volatility 3 opens, with a manifest
+    Dump(crate::commands::dump::Args),
     /// Say what this host lacks, and how to mend it
     Doctor,
     /// Print the completion script for a shell

@@ -27,6 +27,8 @@ fn run(command: Command, format: Format) -> Result<Status, Failure> {
         Command::Modules(target) => commands::modules::run(&target, format),
         Command::Check(target) => commands::check::run(&target, format),
         Command::Watch(args) => commands::watch::run(&args, format),
+        Command::Dmesg(target) => commands::dmesg::run(&target, format),
+        Command::Dump(args) => commands::dump::run(&args, format),
         Command::Doctor => commands::doctor::run(format),
         Command::Completions { shell } => commands::completions(shell),
     }

@@ -6,30 +6,7 @@ use exoscope_linux::{GuestText, Kernel};
 use exoscope_memory::VirtAddr;
 use sha2::{Digest, Sha256};
 
-/// One of the checks. It displays as the name that findings carry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum CheckName {
-    /// A process that is missing from one of the kernel's records of processes.
-    HiddenProcess,
-    /// A module that is missing from one of the kernel's records of modules.
-    HiddenModule,
-    /// A system call that leads to the wrong code.
-    SyscallTable,
-    /// An interrupt that leads to the wrong code.
-    Idt,
-}
-
-impl fmt::Display for CheckName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::HiddenProcess => "hidden-process",
-            Self::HiddenModule => "hidden-module",
-            Self::SyscallTable => "syscall-table",
-            Self::Idt => "idt",
-        })
-    }
-}
+use crate::CheckName;
 
 /// How urgent a finding is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -88,12 +65,9 @@ pub struct Finding {
     pub facts: Vec<(&'static str, Fact)>,
 }
 
-/// MITRE ATT&CK's "Rootkit".
-const ROOTKIT: &str = "T1014";
-
 impl Finding {
-    /// A sign that the kernel is subverted. `object` tells it from the check's other findings.
-    pub(crate) fn rootkit(
+    /// A finding of the check's usual severity. `object` tells it from the check's other findings.
+    pub(crate) fn new(
         kernel: &Kernel,
         check: CheckName,
         object: impl fmt::Display,
@@ -103,15 +77,17 @@ impl Finding {
         let [first, second] = kernel.boot_identity();
         let digest = Sha256::digest(format!("{first} {second} {check} {object}"));
         let id = digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        Self {
-            id,
-            check,
-            severity: Severity::Critical,
-            technique: ROOTKIT,
-            summary,
-            evidence,
-            facts: Vec::new(),
-        }
+        let (severity, technique) = check.meaning();
+        Self { id, check, severity, technique, summary, evidence, facts: Vec::new() }
+    }
+
+    pub(crate) fn severity(self, severity: Severity) -> Self {
+        Self { severity, ..self }
+    }
+
+    /// Lets an allow-list accept it, by one line that is the same in every boot and every guest.
+    pub(crate) fn identity(self, identity: impl fmt::Display) -> Self {
+        self.text("identity", identity.to_string().as_str())
     }
 
     pub(crate) fn number(mut self, name: &'static str, value: impl Into<u64>) -> Self {

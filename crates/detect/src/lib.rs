@@ -8,10 +8,12 @@ mod event;
 mod finding;
 mod inspect;
 mod ledger;
+mod name;
 mod watcher;
 
 pub use checks::availability;
 pub use event::Event;
-pub use finding::{CheckName, Fact, Finding, Severity};
+pub use finding::{Fact, Finding, Severity};
 pub use inspect::{Report, inspect};
+pub use name::CheckName;
 pub use watcher::{WatchError, Watcher};

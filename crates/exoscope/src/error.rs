@@ -69,7 +69,7 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 impl Problem {
-    fn new(kind: ErrorKind, cause: impl ToString, hint: &str) -> Self {
+    pub fn new(kind: ErrorKind, cause: impl ToString, hint: &str) -> Self {
         Self { kind, cause: cause.to_string(), hint: hint.into() }
     }
 

@@ -17,9 +17,9 @@ const PRESENCE_HOLDS: Duration = Duration::from_millis(1);
 
 /// A guest, or an image of one. It follows a reboot by itself.
 pub struct Guest {
-    target: GuestText,
-    opened: Opened,
-    kernel: Kernel,
+    pub(crate) target: GuestText,
+    pub(crate) opened: Opened,
+    pub(crate) kernel: Kernel,
     present_at: Instant,
     names_plan: ReadPlan,
     plan: ReadPlan,
@@ -102,7 +102,10 @@ impl Guest {
         })
     }
 
-    fn ask<T>(&mut self, question: impl Fn(&mut Self) -> listing::Answer<T>) -> Result<T> {
+    pub(crate) fn ask<T>(
+        &mut self,
+        question: impl Fn(&mut Self) -> listing::Answer<T>,
+    ) -> Result<T> {
         let answer = match self.check_presence().and_then(|()| question(self)) {
             Err(error) => self.follow(error).and_then(|()| Ok(question(self)??)),
             Ok(answer) => answer.map_err(Problem::from),

@@ -23,13 +23,16 @@
 //! error. Faults elsewhere go to the handler that was there before. Each open Xen guest has a thread,
 //! which releases its memory when it dies.
 
+mod dump;
 mod error;
 mod guest;
 mod info;
 mod listing;
+mod log;
 mod watch;
 mod xen;
 
+pub use dump::*;
 pub use error::{Error, ErrorKind, Result};
 pub use exoscope_detect::{CheckName, Event, Fact, Finding, Report, Severity};
 pub use exoscope_linux::{GuestText, Module, ModuleState, Process, ProcessName, ProcessState};
@@ -37,5 +40,6 @@ pub use exoscope_sources::{Vm, vms};
 pub use guest::Guest;
 pub use info::Info;
 pub use listing::Listing;
+pub use log::*;
 pub use watch::{Watch, WatchOptions};
 pub use xen::{Xen, xen};

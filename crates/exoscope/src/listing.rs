@@ -46,16 +46,16 @@ pub(crate) fn look<T>(
 }
 
 /// What one look gave.
-struct Draft<T> {
-    listing: Listing<T>,
+pub(crate) struct Draft<T> {
+    pub listing: Listing<T>,
     /// Whether a table that has every row was read to its end.
-    is_complete: bool,
+    pub is_complete: bool,
 }
 
 /// Looks until there is no warning. On a busy guest each look may be torn somewhere else, so a
 /// complete listing keeps only the warnings that every look gave.
 #[inline]
-fn settle<T>(
+pub(crate) fn settle<T>(
     source: &Source,
     kernel: &Kernel,
     plan: &mut ReadPlan,

@@ -10,6 +10,7 @@ mod kallsyms;
 mod kernel;
 mod list;
 mod locate;
+mod log;
 mod look;
 mod modules;
 mod system;
@@ -26,6 +27,7 @@ pub use list::{Damage, Walk};
 pub use locate::{
     FoundBy, Search, attach, doubt_of_life, is_alive, is_superseded, is_tick, rests_in_kernel,
 };
+pub use log::*;
 pub use look::Look;
 pub use modules::{Module, ModuleCensus, ModuleSighting, ModuleState, ModuleTable, Modules};
 pub use system::Phase;

@@ -1,7 +1,9 @@
 //! A file for each command.
 
 pub mod check;
+pub mod dmesg;
 pub mod doctor;
+pub mod dump;
 pub mod info;
 pub mod modules;
 pub mod ps;

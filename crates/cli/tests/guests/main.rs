@@ -2,8 +2,11 @@
 
 mod bad_input;
 mod checks;
+mod debian;
 mod decoys;
+mod dmesg;
 mod dom0;
+mod dump;
 mod host;
 mod hostile;
 mod listings;
@@ -13,4 +16,5 @@ mod sources;
 mod storm;
 mod support;
 mod torn;
+mod volatility;
 mod watch;

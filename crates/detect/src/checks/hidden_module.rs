@@ -48,7 +48,7 @@ fn hidden(look: &Look<'_>, sighting: &ModuleSighting, missing: &[ModuleTable]) -
         "{name} at {address} is {}, with {} bytes and code at {base}; missing from {missing}; found in {present}",
         module.state, module.size
     );
-    Finding::rootkit(look.kernel, CheckName::HiddenModule, address, summary, evidence)
+    Finding::new(look.kernel, CheckName::HiddenModule, address, summary, evidence)
         .text("name", name.clone())
         .address("address", address)
         .address("base", base)

@@ -64,7 +64,7 @@ fn hidden(
     let evidence = format!(
         "pid {pid} ({name}) has a living task at {address}; missing from {missing}; found in {present}"
     );
-    Finding::rootkit(
+    Finding::new(
         look.kernel,
         CheckName::HiddenProcess,
         format!("{pid} {start_time}"),

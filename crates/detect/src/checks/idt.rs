@@ -162,7 +162,7 @@ fn tampered(places: &Places<'_, '_>, idt: Idt, vector: u8, gate: Gate, fault: &s
         "idt_table[{vector}] at {address} holds {} ({target}), segment {:#x}, present {}, open to users {}; its handler should be {expected}",
         gate.handler, gate.selector, gate.present, gate.open_to_users
     );
-    Finding::rootkit(look.kernel, CheckName::Idt, vector, summary, evidence)
+    Finding::new(look.kernel, CheckName::Idt, vector, summary, evidence)
         .number("vector", vector)
         .address("address", address)
         .address("target", gate.handler)

@@ -5,6 +5,7 @@ mod hidden_process;
 mod idt;
 mod places;
 mod syscall_table;
+mod user;
 
 use std::fmt::Display;
 
@@ -14,12 +15,14 @@ use exoscope_memory::{ReadPlan, Source};
 use crate::{CheckName, Finding};
 
 pub(crate) fn all() -> Vec<Runner> {
-    vec![
+    let mut all = vec![
         Runner::new::<hidden_process::HiddenProcess>(CheckName::HiddenProcess),
         Runner::new::<hidden_module::HiddenModule>(CheckName::HiddenModule),
         Runner::new::<syscall_table::SyscallTables>(CheckName::SyscallTable),
         Runner::new::<idt::IdtGates>(CheckName::Idt),
-    ]
+    ];
+    all.extend(user::all());
+    all
 }
 
 /// A check, which may remember what it saw in earlier looks at the same boot.

@@ -96,7 +96,7 @@ impl Table {
         let evidence = format!(
             "{table}[{number}] at {slot} holds {entry} ({target}); it should hold {expected}"
         );
-        let finding = Finding::rootkit(
+        let finding = Finding::new(
             look.kernel,
             CheckName::SyscallTable,
             format!("{table} {number}"),

@@ -1,0 +1,7 @@
+//! The checks of user space.
+
+use super::Runner;
+
+pub(super) fn all() -> Vec<Runner> {
+    Vec::new()
+}

@@ -1,0 +1,1 @@
+//! A full Debian system.

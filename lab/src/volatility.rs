@@ -1,0 +1,1 @@
+//! Volatility 3, as an oracle and a baseline.
