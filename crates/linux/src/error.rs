@@ -7,6 +7,9 @@ pub enum Missing {
     /// A symbol.
     #[error("the kernel has no symbol {0}")]
     Symbol(&'static str),
+    /// A symbol that lies where no kernel has it.
+    #[error("the kernel's symbol {0} is out of place")]
+    SoundSymbol(&'static str),
     /// A type or member.
     #[error(transparent)]
     Type(#[from] MissingType),

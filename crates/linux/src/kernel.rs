@@ -1,12 +1,14 @@
 //! What is known of one boot of one kernel, and cannot change while it runs.
 
+use std::any::{Any, TypeId};
 use std::cell::OnceCell;
 
+use elsa::FrozenMap;
 use exoscope_memory::x86_64::PageTables;
 use exoscope_memory::{
     AddressSpace, Buffer, PhysAddr, PhysicalMemory, ReadPlan, Source, View, VirtAddr,
 };
-use exoscope_types::{BtfError, MAX_BTF_BYTES, Structure, Types};
+use exoscope_types::{BtfError, Integer, MAX_BTF_BYTES, Member, Structure, Types};
 
 use crate::locate::IMAGE;
 use crate::{FoundBy, Look, LookError, Missing, Symbols, clock, list, modules, system, tasks};
@@ -69,6 +71,8 @@ pub(crate) struct Layouts {
     pub panic_cpu: Lazy<system::PanicCpu>,
     pub tasks: tasks::Layouts,
     pub modules: modules::Layouts,
+    /// Those that no hot path wants, by their type.
+    others: FrozenMap<TypeId, Box<dyn Any + Send>>,
 }
 
 impl Kernel {
@@ -124,6 +128,34 @@ impl Kernel {
 
     pub(crate) fn structure(&self, name: &str) -> Result<Structure<'_>, Missing> {
         Ok(self.types()?.structure(name)?)
+    }
+
+    /// A structure's member, given as in `module.mkobj.mod`.
+    pub(crate) fn member(&self, path: &str) -> Result<Member<'_>, Missing> {
+        let (structure, path) = path.split_once('.').unwrap_or((path, ""));
+        Ok(self.structure(structure)?.require(path)?)
+    }
+
+    pub(crate) fn integer(&self, path: &str) -> Result<Integer, Missing> {
+        Ok(self.member(path)?.integer()?)
+    }
+
+    pub(crate) fn offset(&self, path: &str) -> Result<u64, Missing> {
+        Ok(self.member(path)?.offset())
+    }
+
+    /// A layout, at the price of a look-up.
+    pub(crate) fn layout<L: Layout + Send + 'static>(&self) -> Result<&L, Missing> {
+        let (others, key) = (&self.layouts.others, TypeId::of::<L>());
+        let known =
+            others.get(&key).unwrap_or_else(|| others.insert(key, Box::new(L::resolve(self))));
+        let known: &Result<L, Missing> = known.downcast_ref().expect("its key is its type");
+        known.as_ref().map_err(Missing::clone)
+    }
+
+    /// Whether its page tables hold the machine's frames, and not its own numbers for them.
+    pub(crate) fn has_foreign_frames(&self) -> bool {
+        self.own_root != self.page_tables.root.0
     }
 
     /// What tells this boot from any other. It holds a secret of the guest's, so show only a hash.

@@ -5,7 +5,10 @@
 //! release.
 
 mod clock;
+mod code;
 mod error;
+mod helpers;
+mod hooks;
 mod kallsyms;
 mod kernel;
 mod list;
@@ -13,6 +16,7 @@ mod locate;
 mod log;
 mod look;
 mod modules;
+mod operations;
 mod system;
 mod tasks;
 mod text;
@@ -20,7 +24,13 @@ pub mod x86;
 mod xarray;
 
 pub use clock::Time;
+pub use code::{
+    CodeMap, FtraceOps, FtraceState, Image, Kprobe, MappedModule, Owner, Site, SiteKind,
+    whole_pages,
+};
 pub use error::{AttachError, LookError, Missing, Unreadable};
+pub use helpers::Helper;
+pub use hooks::{Attachment, Attachments, BpfProgram, Handler, HookSite, Mechanism};
 pub use kallsyms::{Symbol, Symbols};
 pub use kernel::Kernel;
 pub use list::{Damage, Walk};
@@ -29,9 +39,14 @@ pub use locate::{
 };
 pub use log::*;
 pub use look::Look;
-pub use modules::{Module, ModuleCensus, ModuleSighting, ModuleState, ModuleTable, Modules};
+pub use modules::{
+    Module, ModuleCensus, ModuleMemory, ModuleSighting, ModuleState, ModuleTable, Modules,
+    RegionKind,
+};
+pub use operations::{Role, Slot, SlotFaults, Subject};
 pub use system::Phase;
 pub use tasks::{
-    Activity, Census, Process, ProcessName, ProcessState, ProcessTable, Sighting, TaskId, Tasks,
+    Activity, Bearer, Census, Credentials, CredentialsReader, Process, ProcessName, ProcessState,
+    ProcessTable, Sighting, TaskId, Tasks,
 };
 pub use text::GuestText;

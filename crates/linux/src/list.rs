@@ -93,6 +93,60 @@ impl ListLayout {
     }
 }
 
+impl Look<'_> {
+    /// Visits each structure of the list at `head`, in which they are linked at `link`.
+    pub(crate) fn each_listed(
+        &self,
+        head: VirtAddr,
+        link: u64,
+        limit: usize,
+        visit: impl FnMut(VirtAddr) -> Result<(), Damage>,
+    ) -> Result<(), Damage> {
+        let mut items = Vec::new();
+        // Nothing that has lists can be resolved without this.
+        let Ok(list) = self.kernel.layouts.list.get(self.kernel) else { return Ok(()) };
+        let outcome = list.walk(self, head, link, limit, &mut items, Ok);
+        items.into_iter().try_for_each(visit).and(outcome)
+    }
+
+    /// Visits each node of a chain that has no links back, up to one for which `visit` gives null.
+    pub(crate) fn each_chained(
+        &self,
+        first: VirtAddr,
+        limit: usize,
+        mut visit: impl FnMut(VirtAddr) -> Result<VirtAddr, Damage>,
+    ) -> Result<(), Damage> {
+        let (mut node, mut landmark) = (first, VirtAddr(0));
+        for count in 1..=limit {
+            if node.is_null() {
+                return Ok(());
+            }
+            if node == landmark {
+                return Err(Damage::Ring(node));
+            }
+            if count.is_power_of_two() {
+                landmark = node;
+            }
+            node = visit(node)?;
+        }
+        Err(Damage::TooLong(limit))
+    }
+
+    /// Visits each structure of the `hlist_head` at `head`. Its nodes start with the next link.
+    pub(crate) fn each_hashed(
+        &self,
+        head: VirtAddr,
+        link: u64,
+        limit: usize,
+        mut visit: impl FnMut(VirtAddr) -> Result<(), Damage>,
+    ) -> Result<(), Damage> {
+        self.each_chained(self.follow(head)?, limit, |node| {
+            visit(node - link)?;
+            Ok(self.follow(node)?)
+        })
+    }
+}
+
 /// A list, with its links measured from the start of the structures that it joins.
 #[derive(Clone)]
 pub(crate) struct EmbeddedList {

@@ -50,6 +50,12 @@ impl Look<'_> {
         self.integer(base, member).map(VirtAddr)
     }
 
+    /// The pointer at an address.
+    #[inline]
+    pub fn follow(&self, at: VirtAddr) -> Result<VirtAddr, ReadError> {
+        self.space.word(at).map(VirtAddr)
+    }
+
     /// A string of at most `limit` bytes, which may end just before a page that is not mapped.
     pub(crate) fn text(&self, at: VirtAddr, limit: usize) -> Result<GuestText, ReadError> {
         let mut bytes = vec![0; limit];

@@ -3,6 +3,7 @@
 use exoscope_memory::VirtAddr;
 use exoscope_types::Integer;
 
+use crate::kernel::Layout;
 use crate::{Damage, Kernel, Look, Missing};
 
 /// The low bits of an entry are 0 for an object and 2 for a node, or for a marker if it is small.
@@ -85,5 +86,30 @@ impl XarrayLayout {
             ));
         }
         Ok(())
+    }
+}
+
+struct IdrLayout {
+    tree: u64,
+    xarray: XarrayLayout,
+}
+
+impl Layout for IdrLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        Ok(Self { tree: kernel.offset("idr.idr_rt")?, xarray: XarrayLayout::resolve(kernel)? })
+    }
+}
+
+impl Look<'_> {
+    /// Visits each object of a `struct idr` that has up to `limit`. Ids may lie far apart.
+    pub(crate) fn each_numbered(
+        &self,
+        idr: VirtAddr,
+        limit: usize,
+        visit: impl FnMut(VirtAddr) -> Result<(), Damage>,
+    ) -> Result<(), Damage> {
+        // A kernel that does not describe it has no pid table, and is refused for that.
+        let Ok(layout) = self.kernel.layout::<IdrLayout>() else { return Ok(()) };
+        layout.xarray.walk(self, idr + layout.tree, 8 * limit, visit)
     }
 }

@@ -1,7 +1,10 @@
 //! x86-64 paging, as in volume 3 of Intel's manual.
 
+mod survey;
+
 use std::ops::Range;
 
+pub use self::survey::{LeafTable, Survey};
 use crate::{CHUNK_SIZE, PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr};
 
 const PRESENT: u64 = 1 << 0;

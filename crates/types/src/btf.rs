@@ -19,6 +19,7 @@ pub(crate) mod kind {
     pub const ENUM: u8 = 6;
     pub const TYPEDEF: u8 = 8;
     pub const RESTRICT: u8 = 11;
+    pub const FUNCTION_TYPE: u8 = 13;
     pub const TYPE_TAG: u8 = 18;
     pub const ENUM64: u8 = 19;
 }
@@ -177,6 +178,12 @@ impl Btf {
         let found =
             strings.get(offset as usize..).and_then(|rest| rest.strip_prefix(name.as_bytes()));
         found.is_some_and(|rest| rest.first() == Some(&0))
+    }
+
+    /// The name at an offset, cut at `limit` bytes.
+    pub fn name(&self, offset: u32, limit: usize) -> &[u8] {
+        let rest = self.bytes[self.strings.clone()].get(offset as usize..).unwrap_or_default();
+        rest[..rest.len().min(limit)].split(|&byte| byte == 0).next().unwrap_or_default()
     }
 
     pub fn len(&self) -> usize {

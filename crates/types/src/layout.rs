@@ -11,6 +11,10 @@ const MAX_MEMBERS: usize = 100_000;
 /// No array that is read is near this long.
 const MAX_ELEMENTS: u32 = 4096;
 
+/// The largest table of operations, that of the security hooks, has under 300 members.
+const MAX_LISTED_MEMBERS: usize = 1024;
+const MAX_NAME: usize = 128;
+
 /// A kernel's types.
 pub struct Types {
     btf: Btf,
@@ -100,6 +104,14 @@ impl Types {
             .and_then(|record| record.items().find(|&[item, _]| self.btf.is_named(item, name)))
             .map(|[_, value]| value.into())
             .ok_or_else(|| MissingType(format!("{name} in enum {enumeration}")))
+    }
+
+    /// The name of one value of an enumeration, as the guest spells it.
+    pub fn enumerator_name(&self, enumeration: &str, value: u64) -> Option<&[u8]> {
+        let mut items = self.btf.find(kind::ENUM, enumeration)?.items();
+        items
+            .find(|&[_, other]| u64::from(other) == value)
+            .map(|[name, _]| self.btf.name(name, MAX_NAME))
     }
 
     /// The type beneath any typedefs and qualifiers.
@@ -192,6 +204,23 @@ impl<'a> Structure<'a> {
         Ok(self.require(path)?.offset())
     }
 
+    /// Its size in bytes.
+    pub fn size(&self) -> u64 {
+        self.record.size_or_type.into()
+    }
+
+    /// Its own members in their order, each with its name as the guest spells it.
+    pub fn members(&self) -> impl Iterator<Item = (&'a [u8], Member<'a>)> {
+        let (types, flagged) = (self.types, self.record.flagged);
+        self.record.items().take(MAX_LISTED_MEMBERS).map(move |[name, type_id, place]| {
+            let (offset, bit_size) =
+                if flagged { (place & 0xff_ffff, place >> 24) } else { (place, 0) };
+            let path = format!("member of {}", self.name);
+            let member = Member { types, path, bit_offset: offset.into(), bit_size, type_id };
+            (types.btf.name(name, MAX_NAME), member)
+        })
+    }
+
     /// The integer or pointer at a path.
     pub fn integer(&self, path: &str) -> Result<Integer, MissingType> {
         self.require(path)?.integer()
@@ -241,6 +270,13 @@ impl<'a> Member<'a> {
     pub fn require(&self, path: &str) -> Result<Self, MissingType> {
         let inner = self.structure(self.type_id)?.require(path)?;
         Ok(Self { bit_offset: self.bit_offset + inner.bit_offset, ..inner })
+    }
+
+    /// Whether this member points at a function.
+    pub fn is_function_pointer(&self) -> bool {
+        let pointer = self.types.strip(self.type_id).filter(|record| record.kind == kind::POINTER);
+        (pointer.and_then(|pointer| self.types.strip(pointer.size_or_type)))
+            .is_some_and(|target| target.kind == kind::FUNCTION_TYPE)
     }
 
     /// The structure that this member points at.

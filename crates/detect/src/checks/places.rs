@@ -2,18 +2,18 @@
 
 use std::cell::OnceCell;
 
-use exoscope_linux::{Look, Module, Symbol};
+use exoscope_linux::{CodeMap, Look, Owner, Symbol};
 use exoscope_memory::VirtAddr;
 
 pub(super) struct Places<'l, 'a> {
     pub look: &'l Look<'a>,
-    /// Each module with the size of its code, read when first needed.
-    modules: OnceCell<Vec<(Module, u64)>>,
+    /// Read when first needed.
+    map: OnceCell<CodeMap>,
 }
 
 impl<'l, 'a> Places<'l, 'a> {
     pub fn new(look: &'l Look<'a>) -> Self {
-        Self { look, modules: OnceCell::new() }
+        Self { look, map: OnceCell::new() }
     }
 
     pub fn name(&self, at: VirtAddr) -> String {
@@ -31,11 +31,9 @@ impl<'l, 'a> Places<'l, 'a> {
     }
 
     fn in_module(&self, at: VirtAddr) -> Option<String> {
-        let modules = self
-            .modules
-            .get_or_init(|| self.look.modules().map(|all| all.code()).unwrap_or_default());
-        let (module, _) =
-            modules.iter().find(|(module, size)| at - VirtAddr(module.base) < *size)?;
+        let map = self.map.get_or_init(|| self.look.code_map().unwrap_or_default());
+        let Owner::Module(index, _) = map.owner(at)? else { return None };
+        let module = &map.modules[index].module;
         Some(format!("module {}+{:#x}", module.name, at - VirtAddr(module.base)))
     }
 }

@@ -90,6 +90,23 @@ impl Symbols {
         (index < self.count()).then(|| self.addresses.get(index))
     }
 
+    /// Whether a symbol starts at this very address.
+    pub fn has_start(&self, address: VirtAddr) -> bool {
+        self.after(address - 1) == Some(address)
+    }
+
+    /// Whether a symbol of this name starts at this very address.
+    pub fn is_at(&self, name: &str, address: VirtAddr) -> bool {
+        self.at(address).any(|symbol| symbol.name == name)
+    }
+
+    /// The addresses in a range at which symbols start, in order and with repeats.
+    pub fn starts(&self, range: Range<VirtAddr>) -> impl Iterator<Item = VirtAddr> {
+        let indices =
+            self.addresses.count_below(range.start)..self.addresses.count_below(range.end);
+        indices.map(|index| self.addresses.get(index))
+    }
+
     /// All of them, by address.
     pub fn iter(&self) -> impl Iterator<Item = Symbol> {
         (0..self.count()).map(|index| self.get(index))

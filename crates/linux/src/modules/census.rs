@@ -1,4 +1,4 @@
-//! Every module that any of the kernel's three records of them knows.
+//! Every module that any of the kernel's three records of them knows, or that memory still holds.
 
 use std::fmt;
 
@@ -58,7 +58,7 @@ impl ModuleSighting {
 /// The three tables side by side. They are read in turn, so on a running guest they may differ.
 #[derive(Clone, Debug)]
 pub struct ModuleCensus {
-    /// Each module that some table has.
+    /// Each module that some table has, and then those that none has.
     pub modules: Vec<ModuleSighting>,
     /// The tables that could not be read to their end.
     pub damage: Vec<(ModuleTable, Damage)>,
@@ -141,6 +141,10 @@ impl Modules<'_, '_> {
                 .fold(walk.damage, |damage, address| damage.or(record(address).err()));
             census.damage.extend(damage.map(|damage| (table, damage)));
         }
+        let carved = self.carve(census.modules.iter().map(|seen| &seen.module));
+        let unknown =
+            carved.into_iter().filter(|module| !by_address.contains_key(&VirtAddr(module.address)));
+        census.modules.extend(unknown.map(ModuleSighting::nowhere));
         census
     }
 }

@@ -1,6 +1,9 @@
 //! `struct module`.
 
+mod carve;
 mod census;
+mod memory;
+mod symbols;
 mod sysfs;
 mod tree;
 
@@ -10,6 +13,7 @@ use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::{Integer, Member};
 
 pub use self::census::{ModuleCensus, ModuleSighting, ModuleTable};
+pub use self::memory::{ModuleMemory, RegionKind};
 use crate::kernel::{Layout, Lazy};
 use crate::list::ListLayout;
 use crate::{GuestText, Kernel, Look, Missing, Walk};
@@ -142,16 +146,6 @@ impl Modules<'_, '_> {
         self.read(VirtAddr(module.address)).is_ok_and(|now| {
             (now.state, &now.name, now.base) == (ModuleState::Live, &module.name, module.base)
         })
-    }
-
-    /// Each module, listed or not, with the size of the code at its base.
-    pub fn code(&self) -> Vec<(Module, u64)> {
-        let with_size = |module: Module| {
-            let size =
-                self.look.integer(VirtAddr(module.address), self.layout.sizes[0]).unwrap_or(0);
-            (module, size)
-        };
-        self.census().modules.into_iter().map(|sighting| with_size(sighting.module)).collect()
     }
 
     fn read(&self, module: VirtAddr) -> Result<Module, ReadError> {

@@ -2,6 +2,7 @@
 
 mod activity;
 mod census;
+mod credentials;
 mod kthread;
 mod mm;
 mod pid_table;
@@ -14,6 +15,7 @@ use exoscope_types::{Flag, Integer};
 
 pub use self::activity::Activity;
 pub use self::census::{Census, ProcessTable, Sighting};
+pub use self::credentials::{Bearer, Credentials, CredentialsReader};
 pub use self::process::{Process, ProcessState};
 use crate::kernel::{Layout, Lazy};
 use crate::list::{EmbeddedList, ListLayout};

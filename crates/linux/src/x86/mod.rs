@@ -1,7 +1,9 @@
 //! The tables through which x86-64 enters the kernel.
 
+mod cpus;
 mod idt;
 mod syscalls;
 
+pub use cpus::Cpu;
 pub use idt::{Gate, Idt};
 pub use syscalls::{SyscallTable, syscall_function, syscall_name};

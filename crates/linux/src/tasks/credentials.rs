@@ -1,0 +1,207 @@
+//! `struct cred`, and what a process's last exec recorded of it.
+
+use exoscope_memory::{ReadError, VirtAddr};
+use exoscope_types::Integer;
+
+use super::{TaskId, Tasks};
+use crate::kernel::Layout;
+use crate::{Kernel, Missing, Unreadable};
+
+const PF_KTHREAD: u64 = 0x20_0000;
+/// `PF_EXITING | PF_IO_WORKER | PF_DUMPCORE`.
+const ACTS_FOR_OTHERS: u64 = 0x4 | 0x10 | 0x200;
+const TASK_INTERRUPTIBLE: u64 = 1;
+const AT_UID: u64 = 11;
+const AT_EUID: u64 = 12;
+const AT_SECURE: u64 = 23;
+const MAX_AUXILIARY: u64 = 64;
+
+/// Whose credentials a task has.
+#[derive(Clone, Copy, Debug)]
+pub struct Bearer {
+    /// Its own.
+    pub own: VirtAddr,
+    /// Those that it acts with, which the kernel may have overridden for one operation.
+    pub acting: VirtAddr,
+    /// Whether it sleeps as a program does that waits, and so is in no such operation.
+    pub is_at_rest: bool,
+    /// Whether it is part of the kernel.
+    pub is_kernel_thread: bool,
+    /// Whether its process has other threads.
+    pub has_threads: bool,
+}
+
+/// A set of credentials.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    /// The real, effective and saved user ids.
+    pub uids: [u32; 3],
+    /// The file-system user id.
+    pub fsuid: u32,
+    /// The capabilities that it has or may take.
+    pub capabilities: u64,
+    /// Those that it may have got from the program before.
+    pub inheritable: u64,
+    /// Whether they hold in the first user namespace, and not only in a container's.
+    pub is_global: bool,
+    /// Whether it has the kernel's own set of groups, which nobody has ever replaced.
+    pub has_kernel_groups: bool,
+    account: VirtAddr,
+}
+
+/// The parent that forked a task, if that has run no other program since.
+pub struct Forker {
+    /// That parent.
+    pub task: VirtAddr,
+    /// Its process id.
+    pub pid: u32,
+}
+
+struct CredentialsLayout {
+    own: Integer,
+    acting: Integer,
+    flags: Integer,
+    signal: Integer,
+    thread_count: Integer,
+    uids: [Integer; 4],
+    permitted: Integer,
+    effective: Integer,
+    inheritable: Integer,
+    account: Integer,
+    account_uid: Integer,
+    namespace: Integer,
+    first_namespace: VirtAddr,
+    groups: Integer,
+    kernel_groups: VirtAddr,
+    init_task: VirtAddr,
+    parent: Integer,
+    parent_execs: Integer,
+    mm: Integer,
+    mm_namespace: Option<Integer>,
+    auxiliary: u64,
+    auxiliary_pairs: u64,
+}
+
+impl Layout for CredentialsLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let task = kernel.structure("task_struct")?;
+        let cred = task.require("real_cred")?.pointee()?;
+        let auxiliary = kernel.member("mm_struct.saved_auxv")?;
+        Ok(Self {
+            own: task.integer("real_cred")?,
+            acting: task.integer("cred")?,
+            flags: task.integer("flags")?,
+            signal: task.integer("signal")?,
+            thread_count: kernel.integer("signal_struct.nr_threads")?,
+            uids: [
+                cred.integer("uid")?,
+                cred.integer("euid")?,
+                cred.integer("suid")?,
+                cred.integer("fsuid")?,
+            ],
+            permitted: cred.integer("cap_permitted")?,
+            effective: cred.integer("cap_effective")?,
+            inheritable: cred.integer("cap_inheritable")?,
+            account: cred.integer("user")?,
+            account_uid: kernel.integer("user_struct.uid")?,
+            namespace: cred.integer("user_ns")?,
+            first_namespace: kernel.symbols.require("init_user_ns")?,
+            groups: cred.integer("group_info")?,
+            kernel_groups: kernel.symbols.require("init_groups")?,
+            init_task: kernel.symbols.require("init_task")?,
+            parent: task.integer("real_parent")?,
+            parent_execs: task.integer("parent_exec_id")?,
+            mm: task.integer("mm")?,
+            mm_namespace: kernel.integer("mm_struct.user_ns").ok(),
+            auxiliary: auxiliary.offset(),
+            auxiliary_pairs: (auxiliary.array()?.len / 2).min(MAX_AUXILIARY),
+        })
+    }
+}
+
+/// Reads the credentials of tasks, in one look.
+pub struct CredentialsReader<'t, 'l, 'a> {
+    tasks: &'t Tasks<'l, 'a>,
+    layout: &'l CredentialsLayout,
+}
+
+impl<'l, 'a> Tasks<'l, 'a> {
+    /// Their credentials, unless the kernel does not describe them.
+    pub fn credentials(&self) -> Result<CredentialsReader<'_, 'l, 'a>, Missing> {
+        Ok(CredentialsReader { tasks: self, layout: self.look.kernel.layout()? })
+    }
+}
+
+impl CredentialsReader<'_, '_, '_> {
+    /// The address of the kernel's own.
+    pub fn of_kernel(&self) -> Result<VirtAddr, ReadError> {
+        self.tasks.look.pointer(self.layout.init_task, self.layout.own)
+    }
+
+    /// Whose credentials a task has.
+    pub fn bearer(&self, task: VirtAddr) -> Result<Bearer, ReadError> {
+        let (look, layout) = (self.tasks.look, self.layout);
+        let flags = look.integer(task, layout.flags)?;
+        Ok(Bearer {
+            own: look.pointer(task, layout.own)?,
+            acting: look.pointer(task, layout.acting)?,
+            is_at_rest: flags & ACTS_FOR_OTHERS == 0
+                && look.integer(task, self.tasks.layout.state)? & 0x7f == TASK_INTERRUPTIBLE,
+            is_kernel_thread: flags & PF_KTHREAD != 0,
+            has_threads: flags & PF_KTHREAD == 0
+                && look.integer(look.pointer(task, layout.signal)?, layout.thread_count)? > 1,
+        })
+    }
+
+    /// The credentials at an address.
+    pub fn read(&self, at: VirtAddr) -> Result<Credentials, ReadError> {
+        let (look, layout) = (self.tasks.look, self.layout);
+        let [real, effective, saved, fsuid] =
+            layout.uids.map(|uid| look.integer(at, uid).map(|uid| uid as u32));
+        Ok(Credentials {
+            uids: [real?, effective?, saved?],
+            fsuid: fsuid?,
+            capabilities: look.integer(at, layout.permitted)?
+                | look.integer(at, layout.effective)?,
+            inheritable: look.integer(at, layout.inheritable)?,
+            is_global: look.pointer(at, layout.namespace)? == layout.first_namespace,
+            has_kernel_groups: look.pointer(at, layout.groups)? == layout.kernel_groups,
+            account: look.pointer(at, layout.account)?,
+        })
+    }
+
+    /// The user that the kernel charges for them, which every change of the real id changes too.
+    pub fn account(&self, credentials: &Credentials) -> Result<u32, ReadError> {
+        Ok(self.tasks.look.integer(credentials.account, self.layout.account_uid)? as u32)
+    }
+
+    /// The user as whom a task's program started, if that was with no privilege.
+    pub fn unprivileged_start(&self, task: VirtAddr) -> Result<Option<u32>, Unreadable> {
+        let (look, layout) = (self.tasks.look, self.layout);
+        let mm = look.pointer(task, layout.mm)?;
+        // The ids that it was given are those of the namespace in which it started.
+        let is_global = |member| look.pointer(mm, member) == Ok(layout.first_namespace);
+        if mm.is_null() || !layout.mm_namespace.is_none_or(is_global) {
+            return Ok(None);
+        }
+        let mut pairs = vec![[[0; 8]; 2]; layout.auxiliary_pairs as usize];
+        look.space.read(mm + layout.auxiliary, pairs.as_flattened_mut().as_flattened_mut())?;
+        let value =
+            |key| pairs.iter().map(|pair| pair.map(u64::from_le_bytes)).find(|pair| pair[0] == key);
+        Ok(match [AT_UID, AT_EUID, AT_SECURE].map(value) {
+            [Some([_, uid]), Some([_, euid]), Some([_, 0])] if uid != 0 && euid != 0 => {
+                Some(uid as u32)
+            }
+            _ => None,
+        })
+    }
+
+    /// The parent that forked a process, unless it has died or has run another program since.
+    pub fn forker(&self, task: TaskId) -> Result<Option<Forker>, ReadError> {
+        let look = self.tasks.look;
+        let parent = self.tasks.id(look.pointer(task.address, self.layout.parent)?)?;
+        let is_same = look.integer(task.address, self.layout.parent_execs)? == parent.execs
+            && !parent.in_exec;
+        Ok(is_same.then_some(Forker { task: parent.address, pid: parent.pid }))
+    }
+}
