@@ -1,6 +1,7 @@
 //! What a source can do. Each ability is a trait of its own, so none has to answer "unsupported".
 
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::x86_64::Vcpu;
 use crate::{Chunk, Page, PhysAddr, ReadError, SourceLost};
@@ -21,6 +22,8 @@ pub struct Source {
     pub registers: Option<Box<dyn Registers>>,
     /// Whether it runs, if it can tell.
     pub run_state: Option<Box<dyn RunState>>,
+    /// How long its vCPUs have run, if it can tell.
+    pub cpu_clocks: Option<Box<dyn CpuClocks>>,
     /// Whether it still exists. Only a guest that is known to be live has this.
     pub presence: Option<Box<dyn Presence>>,
     /// Its next machine, where the hypervisor makes a new one for each boot and each restore.
@@ -38,6 +41,7 @@ impl Source {
             layouts,
             registers: None,
             run_state: None,
+            cpu_clocks: None,
             presence: None,
             succession: None,
         }
@@ -56,6 +60,11 @@ impl Source {
     /// Its vCPUs, if they can be read without a pause.
     pub fn vcpus_without_pause(&self) -> Option<Vec<Vcpu>> {
         self.registers.as_ref().filter(|registers| !registers.pauses())?.vcpus()
+    }
+
+    /// How much of the host's processors its vCPUs have used, if the source can say so now.
+    pub fn cpu_times(&self) -> Option<Vec<CpuTime>> {
+        self.cpu_clocks.as_ref()?.times().filter(|times| !times.is_empty())
     }
 
     /// Fails once the guest is gone. A mapping of its RAM would outlive it unnoticed.
@@ -150,6 +159,21 @@ pub trait Registers: Send {
     fn pauses(&self) -> bool {
         false
     }
+}
+
+/// A source that knows how long its vCPUs have run. Asking pauses none.
+pub trait CpuClocks: Send {
+    /// A time for each vCPU, or one for all. They stand still while the guest is paused.
+    fn times(&self) -> Option<Vec<CpuTime>>;
+}
+
+/// Time on the host's processors, since the guest was created.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CpuTime {
+    /// The vCPU's index, or `None` for all of them together.
+    pub vcpu: Option<u32>,
+    /// How much it has used. It may advance in steps of 10 ms.
+    pub used: Duration,
 }
 
 /// A source that knows whether its guest runs.

@@ -21,18 +21,35 @@ const CR4_FIVE_LEVELS: u64 = 1 << 12;
 /// The span of one last-level table, or of one 2 MiB page.
 pub(crate) const REGION_SIZE: u64 = CHUNK_SIZE;
 
-/// The control registers of one vCPU.
+/// The state of one vCPU. What its source does not give is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Vcpu {
+    /// The hypervisor's number for it, from 0.
+    pub index: u32,
     /// Says whether paging is on.
     pub cr0: u64,
     /// Names the top-level table.
     pub cr3: u64,
     /// Says how deep the tables are.
     pub cr4: u64,
+    /// Where its interrupt table lies. A PV guest has none of its own.
+    pub idt_base: Option<VirtAddr>,
+    /// Where `syscall` leads: LSTAR, or a PV guest's callback.
+    pub syscall_entry: Option<VirtAddr>,
+    /// The instruction that it runs next.
+    pub instruction_pointer: Option<VirtAddr>,
+    /// Whether it waits for an interrupt.
+    pub is_halted: Option<bool>,
+    /// Whether it takes interrupts.
+    pub interrupts_enabled: Option<bool>,
+    /// Whether it is in system management mode, where the registers are the firmware's.
+    pub in_smm: Option<bool>,
 }
 
 impl Vcpu {
+    /// The bit of RFLAGS that lets interrupts in.
+    pub const INTERRUPT_FLAG: u64 = 1 << 9;
+
     /// The tables that this vCPU uses, unless it is in a mode that no 64-bit kernel runs in.
     pub fn page_tables(self) -> Option<PageTables> {
         let levels = if self.cr4 & CR4_FIVE_LEVELS == 0 { Levels::Four } else { Levels::Five };

@@ -132,7 +132,8 @@ fn mappings_merge_only_where_they_continue() {
 
 #[test]
 fn cr3_loses_its_pcid_and_cr4_gives_the_depth() {
-    let vcpu = Vcpu { cr0: 0x8005_0033, cr3: 0x8000_0000_0000_5806, cr4: 0x2_1020 };
+    let vcpu =
+        Vcpu { cr0: 0x8005_0033, cr3: 0x8000_0000_0000_5806, cr4: 0x2_1020, ..Vcpu::default() };
     assert_eq!(vcpu.page_tables(), Some(FIVE));
     assert_eq!(Vcpu { cr3: 0x1001, cr4: 0x2_0020, ..vcpu }.page_tables(), Some(FOUR));
     assert_eq!(Vcpu { cr0: 0x6000_0010, ..vcpu }.page_tables(), None);

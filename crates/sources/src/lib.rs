@@ -32,8 +32,9 @@ impl Opened {
     pub fn find_writer(&mut self) {
         let Some(file) = self.file.take() else { return };
         let writer = qemu::processes().into_iter().find(|process| process.holds_open(&file));
-        self.source.presence =
-            writer.and_then(|writer| Some(Box::new(writer.presence().ok()?) as _));
+        let Some(writer) = writer else { return };
+        self.source.presence = writer.presence().ok().map(|presence| Box::new(presence) as _);
+        self.source.cpu_clocks = qemu::cpu_clocks(&writer);
     }
 }
 

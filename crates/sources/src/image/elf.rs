@@ -8,7 +8,7 @@ use object::elf::{EM_386, EM_X86_64, ET_CORE, FileHeader64, PT_LOAD, PT_NOTE};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian as LE, ReadCache};
 
-use super::FORMATS;
+use super::{FORMATS, notes};
 use crate::OpenError;
 use crate::ram::{Layout, MIB, Region};
 
@@ -16,8 +16,6 @@ use crate::ram::{Layout, MIB, Region};
 const MAX_SEGMENTS: u64 = 1 << 20;
 /// The notes take about a kilobyte for each vCPU.
 const MAX_NOTE_BYTES: u64 = 16 * MIB;
-/// In `QEMUCPUState`, `cr[5]` follows two words, 18 registers and ten segments.
-const CONTROL_REGISTERS: usize = 8 + 18 * 8 + 10 * 24;
 
 pub(super) struct Dump {
     pub layout: Layout,
@@ -76,10 +74,8 @@ pub(super) fn parse(file: &File, size: u64) -> Result<Dump, OpenError> {
         }
         for note in segment.notes(LE, data).map_err(damaged)?.into_iter().flatten() {
             let note = note.map_err(damaged)?;
-            let registers = note.desc().get(CONTROL_REGISTERS..).unwrap_or_default().as_chunks().0;
-            if let (b"QEMU", &[cr0, _, _, cr3, cr4, ..]) = (note.name(), registers) {
-                let [cr0, cr3, cr4] = [cr0, cr3, cr4].map(u64::from_le_bytes);
-                vcpus.push(Vcpu { cr0, cr3, cr4 });
+            if note.name() == notes::QEMU {
+                vcpus.extend(notes::from_qemu(vcpus.len() as u32, note.desc()));
             }
         }
     }
@@ -90,6 +86,7 @@ pub(super) fn parse(file: &File, size: u64) -> Result<Dump, OpenError> {
 mod tests {
     use std::os::unix::fs::FileExt;
 
+    use exoscope_memory::VirtAddr;
     use proptest::prelude::*;
 
     use super::*;
@@ -106,8 +103,9 @@ mod tests {
         ];
         words.extend([432 << 32 | 5, u64::from(u32::from_le_bytes(*b"QEMU")) << 32]);
         let mut bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-        bytes.extend([0; 4 + CONTROL_REGISTERS]);
-        bytes.extend([10_u64, 11, 12, 13, 14].iter().flat_map(|word| word.to_le_bytes()));
+        bytes.extend([0; 4]);
+        // Each word of the registers holds its own number, with the flag for interrupts.
+        bytes.extend((512..566_u64).flat_map(u64::to_le_bytes));
         bytes.resize(640, 0);
         bytes
     }
@@ -125,7 +123,16 @@ mod tests {
             parsed.layout.regions(),
             [Region { start: PhysAddr(0x5000), len: 8, block: 0, offset: 632 }]
         );
-        assert_eq!(parsed.vcpus, [Vcpu { cr0: 10, cr3: 13, cr4: 14 }]);
+        let expected = Vcpu {
+            instruction_pointer: Some(VirtAddr(512 + 17)),
+            interrupts_enabled: Some(true),
+            idt_base: Some(VirtAddr(512 + 48)),
+            cr0: 512 + 49,
+            cr3: 512 + 52,
+            cr4: 512 + 53,
+            ..Vcpu::default()
+        };
+        assert_eq!(parsed.vcpus, [expected]);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Memory in a file, whose content tells its format.
 
 mod elf;
+mod notes;
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};

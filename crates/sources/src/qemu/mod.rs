@@ -7,6 +7,8 @@ mod guess;
 mod monitor;
 mod process;
 mod qmp;
+mod registers;
+mod threads;
 
 use std::path::Path;
 use std::time::Duration;
@@ -16,6 +18,7 @@ use exoscope_memory::Source;
 use self::monitor::Monitor;
 pub(crate) use self::process::{QemuProcess, exited, processes};
 use self::qmp::Qmp;
+pub(crate) use self::threads::cpu_clocks;
 use crate::ram::Layout;
 use crate::{OpenError, Opened};
 
@@ -60,6 +63,7 @@ fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<O
     let mut source = Source::new(guest.name, description, memories);
     source.uuid = guest.uuid;
     source.presence = Some(Box::new(presence));
+    source.cpu_clocks = cpu_clocks(process);
     if let Some((socket, _)) = monitor {
         source.registers = Some(Box::new(Monitor::new(socket)));
         source.run_state = Some(Box::new(Monitor::new(socket)));

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::FOUND_SOCKET_PATIENCE;
 use super::qmp::Qmp;
+use super::registers::vcpus;
 use crate::OpenError;
 use crate::ram::{Layout, Region};
 
@@ -88,16 +89,7 @@ fn ram_ranges(tree: &str, backends: &[&str]) -> Vec<(PhysAddr, u64)> {
     view.unwrap_or_default().lines().filter_map(parse).collect()
 }
 
-fn vcpus(registers: &str) -> Vec<Vcpu> {
-    let parse = |line: &str| {
-        let register =
-            |name| hex(line.split_whitespace().find_map(|word| word.strip_prefix(name))?);
-        Some(Vcpu { cr0: register("CR0=")?, cr3: register("CR3=")?, cr4: register("CR4=")? })
-    };
-    registers.lines().filter_map(parse).collect()
-}
-
-fn hex(digits: &str) -> Option<u64> {
+pub(super) fn hex(digits: &str) -> Option<u64> {
     u64::from_str_radix(digits, 16).ok()
 }
 
@@ -130,12 +122,6 @@ mod tests {
             let tree = format!("AS \"memory\", root: system\n{first:016x}-{last:016x} (prio 0, ram): r\n{noise}");
             let expected = (first <= last).then(|| (PhysAddr(first), last - first + 1));
             prop_assert_eq!(ram_ranges(&tree, &["r"]), Vec::from_iter(expected));
-        }
-
-        #[test]
-        fn control_registers_are_parsed_exactly(cr0: u32, cr3: u64, cr4: u32, noise in "\\PC*") {
-            let text = format!("{noise}\r\nCR0={cr0:08x} CR2=0 CR3={cr3:016x} CR4={cr4:08x}\r\n");
-            prop_assert_eq!(vcpus(&text), [Vcpu { cr0: cr0.into(), cr3, cr4: cr4.into() }]);
         }
     }
 }

@@ -1,5 +1,4 @@
-//! The control calls that have no stable library: a domain's state, its registers, and its debt of
-//! pages.
+//! The control calls that have no stable library: a domain's state, and its debt of pages.
 //!
 //! The structures are those of Xen's public `domctl.h` and `memory.h`, which are the same in each
 //! known release. Xen itself refuses a domctl that names another version of the interface than its own.
@@ -9,7 +8,6 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::{io, ptr};
 
 use exoscope_memory::Run;
-use exoscope_memory::x86_64::Vcpu;
 
 use super::library::{Connection, Library};
 use crate::OpenError;
@@ -18,14 +16,12 @@ const HYPERCALL_MEMORY: c_uint = 12;
 const GET_POD_TARGET: u64 = 17;
 const HYPERCALL_DOMCTL: c_uint = 36;
 const GET_DOMAIN_INFO: u32 = 5;
-const GET_VCPU_CONTEXT: u32 = 13;
 
 const DYING: u32 = 1 << 0;
 const HVM: u32 = 1 << 1;
 const SHUT_DOWN: u32 = 1 << 2;
 const PAUSED: u32 = 1 << 3;
 const BLOCKED: u32 = 1 << 4;
-const VCPU_ONLINE: u64 = 1 << 5;
 
 /// `struct xen_domctl`.
 #[repr(C)]
@@ -53,23 +49,6 @@ pub(super) struct DomainInfo {
     pub uuid: [u8; 16],
 }
 
-/// `struct xen_domctl_vcpucontext`.
-#[repr(C)]
-struct ContextRequest {
-    vcpu: u32,
-    into: *mut VcpuContext,
-}
-
-/// `struct vcpu_guest_context`. That of a 32-bit PV guest ends before `control`.
-#[repr(C)]
-struct VcpuContext {
-    fpu: [u8; 512],
-    flags: u64,
-    general_and_tables: [u8; 4464],
-    control: [u64; 8],
-    rest: [u8; 120],
-}
-
 /// `struct xen_pod_target`.
 #[derive(Default)]
 #[repr(C)]
@@ -82,16 +61,15 @@ struct PodTarget {
 
 /// All that one domctl reads or writes. Xen copies the whole union of bodies, whichever is used.
 #[repr(C)]
-struct Exchange<T> {
+struct Exchange<T, A> {
     request: Request<T>,
     rest_of_union: [u8; 128],
-    context: VcpuContext,
+    answer: A,
 }
 
 const _: () = {
     assert!(std::mem::offset_of!(Request<DomainInfo>, body.cpu_time) == 72);
     assert!(std::mem::offset_of!(Request<DomainInfo>, body.uuid) == 92);
-    assert!(std::mem::offset_of!(VcpuContext, control) == 4984 && size_of::<VcpuContext>() == 5168);
 };
 
 impl DomainInfo {
@@ -157,34 +135,13 @@ impl Control {
     /// A domain's state, if it exists. This does not pause it.
     pub fn domain(&self, id: u16) -> io::Result<Option<DomainInfo>> {
         // SAFETY: the body is this command's, and it names no other memory.
-        let info = unsafe {
-            self.exchange(GET_DOMAIN_INFO, id, SMALL, |_| (), |exchange| (*exchange).request.body)
-        };
+        let info = unsafe { self.domctl(GET_DOMAIN_INFO, id, |_: *mut ()| DomainInfo::default()) };
         match info {
             // Before 4.18, Xen answers for the next domain if there is none of this id.
-            Ok(info) => Ok(Some(info).filter(|info: &DomainInfo| info.id == id)),
+            Ok((info, ())) => Ok(Some(info).filter(|info| info.id == id)),
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
             Err(error) => Err(error),
         }
-    }
-
-    /// The registers of a vCPU that is online, which is paused while they are read.
-    pub fn vcpu(&self, id: u16, vcpu: u32) -> Option<Vcpu> {
-        // SAFETY: the body is this command's, and the context that it names is in the same buffer.
-        let (flags, [cr0, _, _, cr3, cr4, ..]) = unsafe {
-            self.exchange(
-                GET_VCPU_CONTEXT,
-                id,
-                size_of::<Exchange<ContextRequest>>(),
-                |exchange| {
-                    (*exchange).request.body =
-                        ContextRequest { vcpu, into: &raw mut (*exchange).context };
-                },
-                |exchange| ((*exchange).context.flags, (*exchange).context.control),
-            )
-        }
-        .ok()?;
-        (flags & VCPU_ONLINE != 0).then_some(Vcpu { cr0, cr3, cr4 })
     }
 
     /// Whether a domain has more frames that Xen backs on demand than Xen has pages left for.
@@ -203,23 +160,24 @@ impl Control {
         target.ok().flatten().is_some_and(|target| target.unbacked_frames > target.pages_in_reserve)
     }
 
-    /// Makes a domctl, of which `size` bytes hold all that the command uses.
-    unsafe fn exchange<T, R>(
+    /// Makes a domctl, whose body may name room for an answer. Returns both as Xen left them.
+    ///
+    /// # Safety
+    ///
+    /// The body must be this command's and name no other memory. Any bytes must be a `T` and an `A`.
+    pub unsafe fn domctl<T, A>(
         &self,
         command: u32,
         domain: u16,
-        size: usize,
-        fill: impl FnOnce(*mut Exchange<T>),
-        read: impl FnOnce(*const Exchange<T>) -> R,
-    ) -> io::Result<R> {
-        // SAFETY: the caller has made the buffer large enough.
-        self.with_buffer(size, |buffer: *mut Exchange<T>| unsafe {
-            (*buffer).request.command = command;
-            (*buffer).request.interface = self.interface;
-            (*buffer).request.domain = domain;
-            fill(buffer);
+        body: impl FnOnce(*mut A) -> T,
+    ) -> io::Result<(T, A)> {
+        // SAFETY: the buffer holds an exchange, and the caller vouches for the rest.
+        self.with_buffer(size_of::<Exchange<T, A>>(), |buffer: *mut Exchange<T, A>| unsafe {
+            let (request, answer) = (&raw mut (*buffer).request, &raw mut (*buffer).answer);
+            let (interface, body) = (self.interface, body(answer));
+            request.write(Request { command, interface, domain, padding: [0; 3], body });
             match (self.call)(self.connection, HYPERCALL_DOMCTL, buffer as u64) {
-                0.. => Ok(read(buffer)),
+                0.. => Ok((request.read().body, answer.read())),
                 _ => Err(io::Error::last_os_error()),
             }
         })
@@ -244,6 +202,3 @@ impl Control {
         }
     }
 }
-
-/// A call with no context. The library keeps buffers of one page, and maps larger ones each time.
-const SMALL: usize = std::mem::offset_of!(Exchange<DomainInfo>, context);

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::SystemTime;
 
 use exoscope_memory::x86_64::Vcpu;
-use exoscope_memory::{Presence, Registers, Run, RunState, SourceLost};
+use exoscope_memory::{CpuClocks, CpuTime, Presence, Registers, Run, RunState, SourceLost};
 
 use super::control::DomainInfo;
 use super::host::Xen;
@@ -114,11 +114,22 @@ pub(super) struct Handle(pub Arc<Domain>);
 impl Registers for Handle {
     fn vcpus(&self) -> Option<Vec<Vcpu>> {
         let Domain { xen, id, .. } = *self.0;
-        Some(self.0.info().vcpus().filter_map(|vcpu| xen.control.vcpu(id, vcpu)).collect())
+        let info = self.0.info();
+        let read = |vcpu| xen.control.vcpu(id, vcpu, info.is_paravirtualized());
+        Some(info.vcpus().filter_map(read).collect())
     }
 
     fn pauses(&self) -> bool {
         true
+    }
+}
+
+impl CpuClocks for Handle {
+    fn times(&self) -> Option<Vec<CpuTime>> {
+        let Domain { xen, id, .. } = *self.0;
+        let vcpus = self.0.info().vcpus();
+        self.0.health().ok()?;
+        vcpus.map(|vcpu| xen.control.cpu_time(id, vcpu)).collect()
     }
 }
 

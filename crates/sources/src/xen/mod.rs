@@ -12,6 +12,7 @@ mod leases;
 mod library;
 mod ram;
 mod store;
+mod vcpu;
 
 use std::sync::Arc;
 
@@ -73,6 +74,7 @@ fn source(xen: &'static Xen, entry: Entry) -> Result<Source, OpenError> {
         is_paravirtualized: domain.info().is_paravirtualized(),
         registers: Some(Box::new(Handle(domain.clone()))),
         run_state: Some(Box::new(Handle(domain.clone()))),
+        cpu_clocks: Some(Box::new(Handle(domain.clone()))),
         presence: Some(Box::new(Handle(domain.clone()))),
         succession: Some(Box::new(Heir { domain, entry: entry.clone() })),
         ..Source::new(entry.name, description, vec![memory])

@@ -8,6 +8,7 @@ mod mappings;
 mod reading;
 mod support;
 mod unusual;
+mod vcpus;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
@@ -22,6 +23,7 @@ use crate::support::{PROGRAM, Result};
 #[test]
 fn pv_and_pvh_on_xen_4_17() -> Result {
     life::serve_if_in_dom0();
+    vcpus::describe_if_in_dom0();
     perform(Release::V4_17, &[(Pv, Kernel::V6_12), (Pvh, Kernel::V6_1)])
 }
 
@@ -118,6 +120,7 @@ fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
     scene!(bad_input::each_obstacle_is_named, &stages[0], "any");
     scene!(bad_input::a_shortage_in_dom0_is_outlasted_or_named, &stages[0], "any");
     on_each!(reading::listings_equal_the_guests_own, reading::marks_are_found_and_cleared);
+    on_each!(vcpus::registers_and_times_are_xens);
     scene!(mappings::a_minute_of_forks_sees_no_pause, &stages, "all");
     on_each!(mappings::a_balloon_is_neither_held_up_nor_misread);
     for stage in &mut stages {
