@@ -30,6 +30,12 @@ pub enum ErrorKind {
     Unreadable,
     /// The guest went away while it was being read.
     Gone,
+    /// A file could not be written: its name is taken, there is no room, or the host refused.
+    Unwritable,
+    /// The hypervisor would not pause, resume or map the guest.
+    Refused,
+    /// The caller asked for the work to stop.
+    Interrupted,
 }
 
 /// An error that does not yet know its target.
@@ -62,7 +68,12 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cannot read \"{}\": {}", self.target, self.problem.cause)
+        let verb = match self.problem.kind {
+            ErrorKind::Unwritable => "write",
+            ErrorKind::Refused | ErrorKind::Interrupted => "dump",
+            _ => "read",
+        };
+        write!(f, "cannot {verb} \"{}\": {}", self.target, self.problem.cause)
     }
 }
 

@@ -25,7 +25,7 @@ pub use page::{Hold, Page};
 pub use plan::ReadPlan;
 pub use record::Record;
 pub use source::{
-    Access, BatchedMemory, CpuClocks, CpuTime, MappedMemory, PagedMemory, PhysicalMemory, Piece,
-    Presence, Registers, Run, RunState, Source, Succession,
+    Access, BatchedMemory, BulkMemory, CpuClocks, CpuTime, MappedMemory, PagedMemory, Pause,
+    Paused, PhysicalMemory, Piece, Presence, Refusal, Registers, Run, RunState, Source, Succession,
 };
 pub use view::View;

@@ -24,6 +24,10 @@ pub struct Source {
     pub run_state: Option<Box<dyn RunState>>,
     /// How long its vCPUs have run, if it can tell.
     pub cpu_clocks: Option<Box<dyn CpuClocks>>,
+    /// How to hold it still, if that can be done.
+    pub pause: Option<Box<dyn Pause>>,
+    /// How to copy all its RAM, where its layout does not say which addresses have any.
+    pub bulk: Option<Box<dyn BulkMemory>>,
     /// Whether it still exists. Only a guest that is known to be live has this.
     pub presence: Option<Box<dyn Presence>>,
     /// Its next machine, where the hypervisor makes a new one for each boot and each restore.
@@ -42,6 +46,8 @@ impl Source {
             registers: None,
             run_state: None,
             cpu_clocks: None,
+            pause: None,
+            bulk: None,
             presence: None,
             succession: None,
         }
@@ -141,6 +147,36 @@ pub trait BatchedMemory {
     fn read_batch(&self, pieces: &[Piece], into: &mut [u8]) -> usize;
 }
 
+/// RAM that is to be read once, from end to end.
+pub trait BulkMemory: Send {
+    /// The addresses that have RAM now, in order.
+    fn survey(&self) -> Result<Vec<Range<PhysAddr>>, Refusal>;
+
+    /// Copies whole pages, and returns how many bytes were absent and so are zeros.
+    fn copy(&self, at: PhysAddr, into: &mut [u8]) -> Result<u64, SourceLost>;
+}
+
+/// Why a hypervisor does not do what was asked.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    /// What went wrong.
+    pub cause: String,
+    /// The next step.
+    pub hint: String,
+}
+
+/// A source that can hold its guest still.
+pub trait Pause: Send {
+    /// Pauses the guest. One that does not run is left as it is, and gives nothing.
+    fn pause(&self) -> Result<Option<Box<dyn Paused>>, Refusal>;
+}
+
+/// A pause, which ends when this is dropped or this process is killed.
+pub trait Paused {
+    /// Ends it, and fails unless the guest is known to run again.
+    fn resume(self: Box<Self>) -> Result<(), Refusal>;
+}
+
 /// Some bytes within one page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Piece {
@@ -205,6 +241,11 @@ pub enum Run {
 }
 
 impl Run {
+    /// Whether its vCPUs may change its memory.
+    pub fn is_moving(self) -> bool {
+        matches!(self, Self::Running | Self::Idle)
+    }
+
     /// Whether its boot is over for good.
     pub fn has_ended(self) -> bool {
         matches!(self, Self::Rebooting | Self::Crashed | Self::PoweredOff)

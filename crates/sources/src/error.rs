@@ -1,5 +1,7 @@
 use std::io;
 
+use exoscope_memory::Refusal;
+
 /// Why a target could not be opened, and what to do about it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}")]
@@ -21,6 +23,12 @@ pub enum OpenErrorKind {
     PermissionDenied,
     /// It is there, but it is not something that can be read.
     Unusable,
+}
+
+impl From<OpenError> for Refusal {
+    fn from(OpenError { cause, hint, .. }: OpenError) -> Self {
+        Self { cause, hint }
+    }
 }
 
 impl OpenError {

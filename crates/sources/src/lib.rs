@@ -4,6 +4,7 @@
 //! may change in any release.
 
 mod error;
+mod guardian;
 mod image;
 mod qemu;
 mod ram;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 use exoscope_memory::Source;
 
 pub use error::{OpenError, OpenErrorKind};
+pub use image::{Context, Plan};
 pub use target::{Vm, open, vms};
 pub use xen::{XenHost, xen_host};
 

@@ -63,6 +63,10 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
     })?;
     ram_layout::choose(source, &mut kernel);
     kernel.has_interrupt_gates = !source.is_paravirtualized;
+    if source.is_paravirtualized {
+        // Its firmware's map has the guest's own numbers for frames, and the source the machine's.
+        kernel.missing_ram = 0;
+    }
 
     let memory = kernel.memory(source);
     match read_trampoline(memory, &kernel) {

@@ -1,14 +1,13 @@
-//! QEMU's ELF dumps: a segment for each run of RAM, and a note for each vCPU.
+//! ELF dumps, QEMU's and our own: a segment for each run of RAM, and notes for the vCPUs.
 
 use std::fs::File;
 
 use exoscope_memory::PhysAddr;
-use exoscope_memory::x86_64::Vcpu;
 use object::elf::{EM_386, EM_X86_64, ET_CORE, FileHeader64, PT_LOAD, PT_NOTE};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian as LE, ReadCache};
 
-use super::{FORMATS, notes};
+use super::{Context, FORMATS, notes};
 use crate::OpenError;
 use crate::ram::{Layout, MIB, Region};
 
@@ -19,7 +18,7 @@ const MAX_NOTE_BYTES: u64 = 16 * MIB;
 
 pub(super) struct Dump {
     pub layout: Layout,
-    pub vcpus: Vec<Vcpu>,
+    pub context: Context,
 }
 
 pub(super) fn parse(file: &File, size: u64) -> Result<Dump, OpenError> {
@@ -65,7 +64,7 @@ pub(super) fn parse(file: &File, size: u64) -> Result<Dump, OpenError> {
         Some(_) => {}
     }
 
-    let mut vcpus = Vec::new();
+    let mut context = Context::default();
     if let Some(segment) = of_type(PT_NOTE).next() {
         if segment.p_filesz(LE) > MAX_NOTE_BYTES {
             return Err(unusable(format!(
@@ -75,11 +74,14 @@ pub(super) fn parse(file: &File, size: u64) -> Result<Dump, OpenError> {
         for note in segment.notes(LE, data).map_err(damaged)?.into_iter().flatten() {
             let note = note.map_err(damaged)?;
             if note.name() == notes::QEMU {
-                vcpus.extend(notes::from_qemu(vcpus.len() as u32, note.desc()));
+                context.vcpus.extend(notes::from_qemu(context.vcpus.len() as u32, note.desc()));
+            } else if (note.name(), note.n_type(LE)) == (notes::OWN, notes::CONTEXT) {
+                context = Context::decode(note.desc())
+                    .ok_or_else(|| cut_off("exoscope's note in the dump is damaged".into()))?;
             }
         }
     }
-    Ok(Dump { layout: Layout::new(regions), vcpus })
+    Ok(Dump { layout: Layout::new(regions), context })
 }
 
 #[cfg(test)]
@@ -87,6 +89,7 @@ mod tests {
     use std::os::unix::fs::FileExt;
 
     use exoscope_memory::VirtAddr;
+    use exoscope_memory::x86_64::Vcpu;
     use proptest::prelude::*;
 
     use super::*;
@@ -132,7 +135,7 @@ mod tests {
             cr4: 512 + 53,
             ..Vcpu::default()
         };
-        assert_eq!(parsed.vcpus, [expected]);
+        assert_eq!(parsed.context.vcpus, [expected]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod elf;
 mod notes;
+mod plan;
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
@@ -11,11 +12,12 @@ use std::sync::Arc;
 use exoscope_memory::x86_64::Vcpu;
 use exoscope_memory::{PhysicalMemory, Registers, Source};
 
+pub use self::notes::Context;
+pub use self::plan::Plan;
 use crate::ram::{Layout, MIB, MappedRam, RamFile, pci_hole_starts};
 use crate::{OpenError, Opened};
 
-pub(crate) const FORMATS: &str =
-    "give a raw memory image, a guest's RAM file, or an ELF dump from QEMU's `dump-guest-memory`";
+pub(crate) const FORMATS: &str = "give a raw memory image, a guest's RAM file, or an ELF dump from `exoscope dump` or QEMU's `dump-guest-memory`";
 
 /// The registers that a dump recorded.
 struct Saved(Vec<Vcpu>);
@@ -45,9 +47,9 @@ pub(crate) fn open(path: &Path) -> Result<Opened, OpenError> {
     }
     let mut magic = [0; 4];
     let is_elf = file.read_exact_at(&mut magic, 0).is_ok() && magic == object::elf::ELFMAG;
-    let (description, layouts, vcpus) = if is_elf {
+    let (description, layouts, context) = if is_elf {
         let dump = elf::parse(&file, size)?;
-        ("ELF dump", vec![dump.layout], dump.vcpus)
+        ("ELF dump", vec![dump.layout], dump.context)
     } else if size <= MIB {
         let cause =
             format!("the file has only {size} bytes, so it is cut off or is no memory image");
@@ -55,7 +57,11 @@ pub(crate) fn open(path: &Path) -> Result<Opened, OpenError> {
     } else {
         // An image has the PCI hole in it, and a RAM file does not.
         let holes = [size].into_iter().chain(pci_hole_starts(size));
-        ("raw memory", holes.map(|hole| Layout::around_hole(&[size], hole)).collect(), Vec::new())
+        (
+            "raw memory",
+            holes.map(|hole| Layout::around_hole(&[size], hole)).collect(),
+            Context::default(),
+        )
     };
     let files: Arc<[RamFile]> = [RamFile::new(file).map_err(failed)?].into();
     let memory =
@@ -65,8 +71,9 @@ pub(crate) fn open(path: &Path) -> Result<Opened, OpenError> {
         description.into(),
         layouts.iter().map(memory).collect(),
     );
-    if !vcpus.is_empty() {
-        source.registers = Some(Box::new(Saved(vcpus)));
+    source.is_paravirtualized = context.is_paravirtualized;
+    if !context.vcpus.is_empty() {
+        source.registers = Some(Box::new(Saved(context.lasting_vcpus())));
     }
     Ok(Opened { source, file: Some(path.into()) })
 }

@@ -1,7 +1,13 @@
-//! The registers in an ELF dump.
+//! The notes of an ELF dump.
 
-use exoscope_memory::VirtAddr;
 use exoscope_memory::x86_64::Vcpu;
+use exoscope_memory::{PhysAddr, VirtAddr};
+use object::elf::NoteType;
+use serde_json::{Value, json};
+
+/// The name and the type of the note that holds a [`Context`], as JSON.
+pub(super) const OWN: &[u8] = b"EXOSCOPE";
+pub(super) const CONTEXT: NoteType = NoteType(0x4558_0001);
 
 /// The name of a note that holds a `QEMUCPUState`.
 pub(super) const QEMU: &[u8] = b"QEMU";
@@ -24,4 +30,75 @@ pub(super) fn from_qemu(index: u32, note: &[u8]) -> Option<Vcpu> {
         interrupts_enabled: word(RFLAGS).map(|flags| flags & Vcpu::INTERRUPT_FLAG != 0),
         ..Vcpu::default()
     })
+}
+
+/// What a dump holds besides memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Context {
+    /// The vCPUs, as they were before the copy.
+    pub vcpus: Vec<Vcpu>,
+    /// Whether the guest was paravirtualized.
+    pub is_paravirtualized: bool,
+    /// The kernel's own top-level table, if the guest ran on. The tables that a vCPU was using may
+    /// then have been freed before they were copied.
+    pub page_table: Option<PhysAddr>,
+}
+
+impl Context {
+    /// The vCPUs, with tables that the dump is sure to hold.
+    pub(super) fn lasting_vcpus(&self) -> Vec<Vcpu> {
+        let lasting =
+            |&vcpu: &Vcpu| Vcpu { cr3: self.page_table.map_or(vcpu.cr3, |at| at.0), ..vcpu };
+        self.vcpus.iter().map(lasting).collect()
+    }
+
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let hex = |word: u64| format!("{word:#x}");
+        let address = |at: Option<VirtAddr>| at.map(|at| hex(at.0));
+        let vcpu = |vcpu: &Vcpu| {
+            json!({
+                "index": vcpu.index,
+                "cr0": hex(vcpu.cr0),
+                "cr3": hex(vcpu.cr3),
+                "cr4": hex(vcpu.cr4),
+                "idt_base": address(vcpu.idt_base),
+                "syscall_entry": address(vcpu.syscall_entry),
+                "rip": address(vcpu.instruction_pointer),
+                "halted": vcpu.is_halted,
+                "interrupts_enabled": vcpu.interrupts_enabled,
+                "smm": vcpu.in_smm,
+            })
+        };
+        let note = json!({
+            "paravirtualized": self.is_paravirtualized,
+            "page_table": self.page_table.map(|at| hex(at.0)),
+            "vcpus": Vec::from_iter(self.vcpus.iter().map(vcpu)),
+        });
+        note.to_string().into_bytes()
+    }
+
+    pub(super) fn decode(note: &[u8]) -> Option<Self> {
+        let word =
+            |value: &Value| u64::from_str_radix(value.as_str()?.strip_prefix("0x")?, 16).ok();
+        let vcpu = |vcpu: &Value| {
+            Some(Vcpu {
+                index: vcpu["index"].as_u64()?.try_into().ok()?,
+                cr0: word(&vcpu["cr0"])?,
+                cr3: word(&vcpu["cr3"])?,
+                cr4: word(&vcpu["cr4"])?,
+                idt_base: word(&vcpu["idt_base"]).map(VirtAddr),
+                syscall_entry: word(&vcpu["syscall_entry"]).map(VirtAddr),
+                instruction_pointer: word(&vcpu["rip"]).map(VirtAddr),
+                is_halted: vcpu["halted"].as_bool(),
+                interrupts_enabled: vcpu["interrupts_enabled"].as_bool(),
+                in_smm: vcpu["smm"].as_bool(),
+            })
+        };
+        let note: Value = serde_json::from_slice(note).ok()?;
+        Some(Self {
+            vcpus: note["vcpus"].as_array()?.iter().map(vcpu).collect::<Option<_>>()?,
+            is_paravirtualized: note["paravirtualized"].as_bool()?,
+            page_table: word(&note["page_table"]).map(PhysAddr),
+        })
+    }
 }

@@ -5,6 +5,7 @@ mod backing;
 mod command_line;
 mod guess;
 mod monitor;
+mod pause;
 mod process;
 mod qmp;
 mod registers;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use exoscope_memory::Source;
 
 use self::monitor::Monitor;
+use self::pause::Stop;
 pub(crate) use self::process::{QemuProcess, exited, processes};
 use self::qmp::Qmp;
 pub(crate) use self::threads::cpu_clocks;
@@ -66,6 +68,7 @@ fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<O
     source.cpu_clocks = cpu_clocks(process);
     if let Some((socket, _)) = monitor {
         source.registers = Some(Box::new(Monitor::new(socket)));
+        source.pause = Some(Box::new(Stop { socket: socket.to_owned(), pid: process.pid() }));
         source.run_state = Some(Box::new(Monitor::new(socket)));
     }
     Ok(Opened { source, file: None })

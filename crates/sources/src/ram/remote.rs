@@ -8,7 +8,7 @@ use std::ops::Range;
 use exoscope_memory::{
     Access, BatchedMemory, PAGE_SIZE, PhysAddr, PhysicalMemory, Piece, ReadError, SourceLost,
 };
-use procfs::process::{MemoryPageFlags, PageInfo, Process};
+use procfs::process::{MemoryMap, MemoryPageFlags, PageInfo, Process};
 
 use super::Layout;
 
@@ -45,7 +45,16 @@ impl RemoteRam {
 
     fn resident(&self, within: &Range<PhysAddr>) -> Option<Vec<Range<PhysAddr>>> {
         let (_, region) = self.layout.find(within.start)?;
-        let mut pagemap = Process::new(self.pid).ok()?.pagemap().ok()?;
+        let process = Process::new(self.pid).ok()?;
+        // A page of a file has its bytes whether or not the process has it mapped in.
+        let wanted = region.offset_of(within.start)..region.offset_of(within.end);
+        let is_file = |map: &MemoryMap| {
+            map.inode != 0 && map.address.0 < wanted.end && wanted.start < map.address.1
+        };
+        if process.maps().ok()?.iter().any(is_file) {
+            return None;
+        }
+        let mut pagemap = process.pagemap().ok()?;
         let mut parts: Vec<Range<PhysAddr>> = Vec::new();
         let mut at = within.start;
         while at < within.end {

@@ -1,10 +1,10 @@
-//! The control calls that have no stable library: a domain's state, and its debt of pages.
+//! The control calls that have no stable library: a domain's state, its frames and its debt of pages.
 //!
 //! The structures are those of Xen's public `domctl.h` and `memory.h`, which are the same in each
 //! known release. Xen itself refuses a domctl that names another version of the interface than its own.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_int, c_long, c_uint, c_void};
 use std::{io, ptr};
 
 use exoscope_memory::Run;
@@ -13,9 +13,13 @@ use super::library::{Connection, Library};
 use crate::OpenError;
 
 const HYPERCALL_MEMORY: c_uint = 12;
+const MAXIMUM_RAM_PAGE: u64 = 2;
+const MAXIMUM_GPFN: u64 = 14;
 const GET_POD_TARGET: u64 = 17;
 const HYPERCALL_DOMCTL: c_uint = 36;
 const GET_DOMAIN_INFO: u32 = 5;
+
+const STACK_TRIES: usize = 100;
 
 const DYING: u32 = 1 << 0;
 const HVM: u32 = 1 << 1;
@@ -109,9 +113,11 @@ impl DomainInfo {
 /// libxencall.
 pub(super) struct Control {
     connection: Connection,
+    /// The privileged device, which the connection holds open.
+    pub descriptor: c_int,
     interface: u32,
     call: unsafe extern "C" fn(Connection, c_uint, u64) -> c_int,
-    call_with_two: unsafe extern "C" fn(Connection, c_uint, u64, u64) -> c_int,
+    call_with_two: unsafe extern "C" fn(Connection, c_uint, u64, u64) -> c_long,
     allocate: unsafe extern "C" fn(Connection, usize) -> *mut c_void,
     free: unsafe extern "C" fn(Connection, *mut c_void),
 }
@@ -121,13 +127,17 @@ impl Control {
         let library = Library::load("libxencall.so.1")?;
         // SAFETY: the types are those of `xencall.h`.
         unsafe {
+            let connection = library.connect("xencall_open")?;
+            let descriptor: unsafe extern "C" fn(Connection) -> c_int =
+                library.function("xencall_fd")?;
             Ok(Self {
+                connection,
+                descriptor: descriptor(connection),
                 interface,
                 call: library.function("xencall1")?,
-                call_with_two: library.function("xencall2")?,
+                call_with_two: library.function("xencall2L")?,
                 allocate: library.function("xencall_alloc_buffer")?,
                 free: library.function("xencall_free_buffer")?,
-                connection: library.connect("xencall_open")?,
             })
         }
     }
@@ -158,6 +168,43 @@ impl Control {
             Ok((status >= 0).then(|| target.read()))
         });
         target.ok().flatten().is_some_and(|target| target.unbacked_frames > target.pages_in_reserve)
+    }
+
+    /// The highest frame that a domain can have. Those of a PV guest are the machine's.
+    pub fn last_frame(&self, domain: u16, is_paravirtualized: bool) -> io::Result<u64> {
+        // SAFETY: one call takes a domain's id, and the other nothing.
+        self.with_buffer(size_of::<u16>(), |id: *mut u16| unsafe {
+            id.write(domain);
+            let (command, argument) =
+                if is_paravirtualized { (MAXIMUM_RAM_PAGE, 0) } else { (MAXIMUM_GPFN, id as u64) };
+            let frame = (self.call_with_two)(self.connection, HYPERCALL_MEMORY, command, argument);
+            u64::try_from(frame).map_err(|_| io::Error::last_os_error())
+        })
+    }
+
+    /// Makes a domctl that has no body, with no lock or allocation, as the child of a fork must.
+    ///
+    /// # Safety
+    ///
+    /// The command must take no body.
+    pub unsafe fn bare_domctl(&self, command: u32, domain: u16) -> io::Result<()> {
+        let mut tries = 0..STACK_TRIES;
+        loop {
+            let interface = self.interface;
+            let request = Request { command, interface, domain, padding: [0; 3], body: 0_u64 };
+            let mut exchange = Exchange { request, rest_of_union: [0; 128], answer: () };
+            // SAFETY: the exchange outlives the call, and names no other memory.
+            if unsafe { (self.call)(self.connection, HYPERCALL_DOMCTL, &raw mut exchange as u64) }
+                >= 0
+            {
+                return Ok(());
+            }
+            let error = io::Error::last_os_error();
+            // Xen cannot fault in a page of the stack that Linux is just moving.
+            if error.raw_os_error() != Some(libc::EFAULT) || tries.next().is_none() {
+                return Err(error);
+            }
+        }
     }
 
     /// Makes a domctl, whose body may name room for an answer. Returns both as Xen left them.

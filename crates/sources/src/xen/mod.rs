@@ -4,12 +4,14 @@
 //! and a machine frame under PV. Xen takes both as they are, and refuses any that the guest does
 //! not own. So a PV guest's own list of its frames is never read.
 
+mod bulk;
 mod control;
 mod domain;
 mod foreign;
 mod host;
 mod leases;
 mod library;
+mod pause;
 mod ram;
 mod store;
 mod vcpu;
@@ -75,6 +77,8 @@ fn source(xen: &'static Xen, entry: Entry) -> Result<Source, OpenError> {
         registers: Some(Box::new(Handle(domain.clone()))),
         run_state: Some(Box::new(Handle(domain.clone()))),
         cpu_clocks: Some(Box::new(Handle(domain.clone()))),
+        pause: Some(Box::new(Handle(domain.clone()))),
+        bulk: Some(Box::new(Handle(domain.clone()))),
         presence: Some(Box::new(Handle(domain.clone()))),
         succession: Some(Box::new(Heir { domain, entry: entry.clone() })),
         ..Source::new(entry.name, description, vec![memory])

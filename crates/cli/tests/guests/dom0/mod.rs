@@ -3,6 +3,7 @@
 //! `EXOSCOPE_SCENES` chooses the scenes whose names hold one of its words.
 
 mod bad_input;
+mod dump;
 mod life;
 mod mappings;
 mod reading;
@@ -121,6 +122,10 @@ fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
     scene!(bad_input::a_shortage_in_dom0_is_outlasted_or_named, &stages[0], "any");
     on_each!(reading::listings_equal_the_guests_own, reading::marks_are_found_and_cleared);
     on_each!(vcpus::registers_and_times_are_xens);
+    // Hashing an image under emulation is left to the runs that are slow anyway.
+    if host.with_hvm {
+        on_each!(dump::a_dump_is_read_and_the_guest_runs_on);
+    }
     scene!(mappings::a_minute_of_forks_sees_no_pause, &stages, "all");
     on_each!(mappings::a_balloon_is_neither_held_up_nor_misread);
     for stage in &mut stages {

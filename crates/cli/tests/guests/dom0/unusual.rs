@@ -97,5 +97,6 @@ fn an_overcommitted_guest_is_mapped_page_by_page(dom0: &Dom0) -> Result {
     domain.memory()?.overcommit()?;
     assert!(maps_single_pages()?);
     assert!(run(dom0, "ps --json pvh").clean_rows().len() > 30);
+    run(dom0, "dump pvh /tmp/image").assert_error("would crash it");
     Ok(())
 }

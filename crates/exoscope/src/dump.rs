@@ -1,1 +1,0 @@
-//! Writes a memory image.

@@ -1,0 +1,113 @@
+//! A child process that ends a pause, so that the guest runs on even if this process is killed.
+#![allow(unsafe_code)]
+
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+use std::{mem, ptr, thread};
+
+use exoscope_memory::{Paused, Refusal};
+use procfs::process::Process;
+
+/// After this, the child is left to wait for the hypervisor by itself.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(crate) struct Guardian<F: Fn() -> bool> {
+    /// The child, until the pause has ended, and the socket whose end it waits for.
+    child: Option<(libc::pid_t, UnixStream)>,
+    resume: F,
+    hint: &'static str,
+}
+
+impl<F: Fn() -> bool> Guardian<F> {
+    /// Starts the child, before the guest is paused. `hint` says how to resume the guest by hand.
+    ///
+    /// # Safety
+    ///
+    /// `resume` runs after a fork. It may take no lock, allocate nothing, and use no descriptor
+    /// that is open now but `kept`.
+    pub unsafe fn start(
+        resume: F,
+        kept: Option<RawFd>,
+        hint: &'static str,
+    ) -> Result<Self, Refusal> {
+        let failed = |error: io::Error| Refusal {
+            cause: format!("cannot start the process that makes sure of its resuming: {error}"),
+            hint: "check the limits on processes and open files".into(),
+        };
+        let (ours, theirs) = UnixStream::pair().map_err(failed)?;
+        let status = Process::myself().and_then(|myself| myself.status());
+        let descriptors = status.map_err(|error| failed(io::Error::other(error)))?.fdsize as RawFd;
+        // SAFETY: zeros are a valid set of signals. The child makes only system calls, and never returns.
+        let pid = unsafe {
+            // The child keeps this mask, so only SIGKILL ends it early.
+            let (mut all, mut before) = mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+            let pid = libc::fork();
+            if pid == 0 {
+                libc::setsid();
+                // A QMP connection that stayed open here would shut every other client out.
+                let socket = theirs.as_raw_fd();
+                for other in (0..descriptors).filter(|&fd| fd != socket && Some(fd) != kept) {
+                    libc::close(other);
+                }
+                let mut byte = 0_u8;
+                libc::read(socket, (&raw mut byte).cast(), 1);
+                byte = resume().into();
+                libc::write(socket, (&raw const byte).cast(), 1);
+                libc::_exit(0);
+            }
+            let pid = if pid < 0 { Err(io::Error::last_os_error()) } else { Ok(pid) };
+            libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+            pid
+        };
+        Ok(Self { child: Some((pid.map_err(failed)?, ours)), resume, hint })
+    }
+
+    /// Ends the child with nothing resumed, since the guest was not paused after all.
+    pub fn dismiss(mut self) {
+        if let Some((pid, _socket)) = self.child.take() {
+            // SAFETY: the process is our child, and has not been waited for.
+            unsafe { libc::kill(pid, libc::SIGKILL) };
+            reap(pid);
+        }
+    }
+
+    fn end(&mut self) -> Result<(), &'static str> {
+        let Some((pid, mut socket)) = self.child.take() else { return Ok(()) };
+        let _ = socket.shutdown(Shutdown::Write);
+        let _ = socket.set_read_timeout(Some(PATIENCE));
+        let mut answer = [0];
+        let has_resumed = match socket.read_exact(&mut answer) {
+            Ok(()) => answer == [1],
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                let _ = thread::Builder::new().spawn(move || reap(pid));
+                return Err("the guest stays paused until its hypervisor answers");
+            }
+            // Somebody has killed the child.
+            Err(_) => (self.resume)(),
+        };
+        reap(pid);
+        if has_resumed { Ok(()) } else { Err("the hypervisor did not resume the guest") }
+    }
+}
+
+fn reap(pid: libc::pid_t) {
+    // SAFETY: no status is asked for.
+    unsafe { libc::waitpid(pid, ptr::null_mut(), 0) };
+}
+
+impl<F: Fn() -> bool> Paused for Guardian<F> {
+    fn resume(mut self: Box<Self>) -> Result<(), Refusal> {
+        self.end().map_err(|cause| Refusal { cause: cause.into(), hint: self.hint.into() })
+    }
+}
+
+impl<F: Fn() -> bool> Drop for Guardian<F> {
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}

@@ -1,0 +1,38 @@
+//! Holds a domain still. Xen counts pauses, so one that somebody adds meanwhile outlasts ours.
+#![allow(unsafe_code)]
+
+use exoscope_memory::{Pause, Paused, Refusal};
+
+use super::domain::{Domain, Handle};
+use crate::guardian::Guardian;
+
+const PAUSE_DOMAIN: u32 = 3;
+const UNPAUSE_DOMAIN: u32 = 4;
+
+impl Pause for Handle {
+    fn pause(&self) -> Result<Option<Box<dyn Paused>>, Refusal> {
+        let Domain { xen, id, .. } = *self.0;
+        if !self.0.info().run().is_moving() {
+            return Ok(None);
+        }
+        // SAFETY: the command takes no body.
+        let resume = move || match unsafe { xen.control.bare_domctl(UNPAUSE_DOMAIN, id) } {
+            Ok(()) => true,
+            // Somebody has unpaused it already, or destroyed it.
+            Err(error) => matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ESRCH)),
+        };
+        let device = Some(xen.control.descriptor);
+        // SAFETY: `resume` makes one system call, on that device.
+        let guardian = unsafe { Guardian::start(resume, device, "`xl unpause` resumes it") }?;
+        // SAFETY: the command takes no body.
+        if let Err(error) = unsafe { xen.control.domctl(PAUSE_DOMAIN, id, |_: *mut ()| 0_u64) } {
+            guardian.dismiss();
+            let cause = format!("Xen does not pause the domain: {error}");
+            return Err(Refusal {
+                cause,
+                hint: "check Xen's XSM policy, or dump it as it runs".into(),
+            });
+        }
+        Ok(Some(Box::new(guardian)))
+    }
+}
