@@ -15,10 +15,11 @@ test: kernels
 	$(CARGO) test --workspace --locked
 
 test-slow: kernels
+	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot e2fsprogs
 	$(CARGO) test --workspace --locked -- --ignored
 
 bench:
-	@lab/setup.sh strace
+	@lab/setup.sh strace python3-venv
 	$(CARGO) bench --locked --bench reach -- $(ONLY)
 
 lint:

@@ -19,6 +19,8 @@ pub(crate) const BASE_SUITE: &str = "bookworm";
 /// A private apt state, with the current package list of one suite.
 pub(crate) struct Suite {
     state: TempDir,
+    /// Its line for apt's list of sources.
+    pub(crate) source: String,
 }
 
 impl Suite {
@@ -40,7 +42,7 @@ impl Suite {
         let keyring = keyring(name)?;
         let source =
             format!("deb [arch=amd64 signed-by={}] {mirror} {name} main", keyring.display());
-        fs::write(dir.join("sources.list"), source)?;
+        fs::write(dir.join("sources.list"), &source)?;
         fs::write(dir.join("status"), "")?;
         // The host's settings are kept for its proxy, but not its hooks, which need root.
         let settings = format!(
@@ -57,7 +59,7 @@ impl Suite {
             dir.display()
         );
         fs::write(dir.join("apt.conf"), settings)?;
-        let suite = Self { state };
+        let suite = Self { state, source };
         output(suite.apt("apt-get").args(["-qq", "update"])).with_context(|| {
             format!("cannot fetch Debian {name} from {mirror}; EXOSCOPE_LAB_MIRROR can list others")
         })?;

@@ -20,7 +20,7 @@ use crate::shell::Shell;
 pub struct Guest {
     name: String,
     qemu: Child,
-    shell: Shell,
+    pub(crate) shell: Shell,
     qmp: RefCell<Qmp>,
     folder: TempDir,
     kernel: Option<KernelFiles>,

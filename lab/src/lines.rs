@@ -13,7 +13,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 /// The lines of a stream, which a thread drains so that the writer never blocks.
 pub struct Lines {
     receiver: Receiver<String>,
-    patience: Duration,
+    pub(crate) patience: Duration,
 }
 
 impl Lines {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use tempfile::TempDir;
 
 use crate::guest::Guest;
 use crate::kernel::Kernel;
@@ -89,6 +90,21 @@ impl Machine {
 
     /// Starts the machine. QEMU ends with the guest's value, or with the calling thread.
     pub fn start(&self) -> Result<Guest> {
+        let files = self.kernel.map(Kernel::files).transpose()?;
+        let (mut qemu, name, folder) = self.hardware()?;
+        if let Some(files) = &files {
+            self.load(
+                &mut qemu,
+                &files.vmlinuz,
+                &initramfs::build(files, &self.files, folder.path())?,
+            );
+        }
+        qemu.args(&self.qemu_arguments);
+        launch::start(qemu, name, folder, files)
+    }
+
+    /// The command for all but what it boots, with its name and its folder.
+    pub(crate) fn hardware(&self) -> Result<(Command, String, TempDir)> {
         let mut qemu = Command::new("qemu-system-x86_64");
         let (name, folder) = launch::prepare(&mut qemu)?;
         let dir = folder.path();
@@ -107,18 +123,16 @@ impl Machine {
             qemu.args(["-qmp", &format!("unix:{}/qmp,server=on,wait=off", dir.display())]);
         }
         self.add_ram(&mut qemu, dir);
-        let files = self.kernel.map(Kernel::files).transpose()?;
-        if let Some(files) = &files {
-            qemu.arg("-kernel").arg(&files.vmlinuz);
-            qemu.arg("-initrd").arg(initramfs::build(files, &self.files, dir)?);
-            let isolation = if self.isolation { "pti=on" } else { "mitigations=off" };
-            qemu.arg("-append").arg(format!(
-                "console=ttyS1 quiet cryptomgr.notests no_timer_check {isolation} {}",
-                self.kernel_arguments
-            ));
-        }
-        qemu.args(&self.qemu_arguments);
-        launch::start(qemu, name, folder, files)
+        Ok((qemu, name, folder))
+    }
+
+    pub(crate) fn load(&self, qemu: &mut Command, kernel: &Path, initramfs: &Path) {
+        qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
+        let isolation = if self.isolation { "pti=on" } else { "mitigations=off" };
+        qemu.arg("-append").arg(format!(
+            "console=ttyS1 quiet cryptomgr.notests no_timer_check {isolation} {}",
+            self.kernel_arguments
+        ));
     }
 
     fn add_ram(&self, qemu: &mut Command, dir: &Path) {

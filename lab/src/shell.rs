@@ -14,7 +14,7 @@ const LOG_TAIL: usize = 4000;
 /// Runs commands in a guest.
 pub struct Shell {
     input: RefCell<Box<dyn Write + Send>>,
-    output: Lines,
+    pub(crate) output: Lines,
     /// QEMU's folder, whose logs explain a failure.
     logs: PathBuf,
 }
