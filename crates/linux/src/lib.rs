@@ -4,9 +4,11 @@
 //! hypervisor and judges nothing. It is internal to exoscope, and its interface may change in any
 //! release.
 
+mod allowance;
 mod clock;
 mod code;
 mod error;
+mod fs;
 mod helpers;
 mod hooks;
 mod kallsyms;
@@ -15,8 +17,11 @@ mod list;
 mod locate;
 mod log;
 mod look;
+mod maple;
 mod modules;
 mod operations;
+mod sockets;
+mod spaces;
 mod system;
 mod tasks;
 mod text;
@@ -29,6 +34,9 @@ pub use code::{
     whole_pages,
 };
 pub use error::{AttachError, LookError, Missing, Unreadable};
+pub use fs::{
+    Dentry, File, FileKind, Files, Inode, Mount, Mounts, NameCache, OpenFile, PageCache, Place,
+};
 pub use helpers::Helper;
 pub use hooks::{Attachment, Attachments, BpfProgram, Handler, HookSite, Mechanism};
 pub use kallsyms::{Symbol, Symbols};
@@ -44,9 +52,11 @@ pub use modules::{
     RegionKind,
 };
 pub use operations::{Role, Slot, SlotFaults, Subject};
+pub use sockets::{Endpoint, Protocol, Socket, SocketState, Sockets};
+pub use spaces::{Content, Outline, Region, Space, Spaces};
 pub use system::Phase;
 pub use tasks::{
-    Activity, Bearer, Census, Credentials, CredentialsReader, Process, ProcessName, ProcessState,
-    ProcessTable, Sighting, TaskId, Tasks,
+    Activity, Bearer, Census, Credentials, CredentialsReader, Holdings, Motion, Process,
+    ProcessName, ProcessState, ProcessTable, Sighting, TaskId, Tasks,
 };
 pub use text::GuestText;

@@ -31,6 +31,9 @@ pub enum Damage {
     /// The walk was led into another list while the guest changed this one.
     #[error("it comes round to {0} again, and never to its head")]
     Ring(VirtAddr),
+    /// A structure holds what the kernel never puts there.
+    #[error("the structure at {0} is malformed")]
+    Malformed(VirtAddr),
     /// A pointer leads nowhere.
     #[error("a pointer is wild: {0}")]
     WildPointer(#[from] ReadError),

@@ -1,4 +1,4 @@
-use exoscope_memory::{AddressSpace, PAGE_SIZE, ReadError, Record, VirtAddr};
+use exoscope_memory::{AddressSpace, PAGE_SIZE, ReadError, ReadPlan, Record, VirtAddr};
 use exoscope_types::Integer;
 
 use crate::{GuestText, Kernel};
@@ -15,6 +15,12 @@ impl Look<'_> {
     /// Whether something has overwritten what each boot overwrites, so that this kernel may be dead.
     pub fn may_be_superseded(&self) -> bool {
         self.kernel.anchor.is_some_and(|(at, value)| self.space.view().word(at) != Ok(value))
+    }
+
+    /// Does a job that shares no cached byte with this look, and whose reads stay out of its plan.
+    pub fn afresh<T>(&self, plan: &mut ReadPlan, job: impl FnOnce(&Look<'_>) -> T) -> T {
+        let space = AddressSpace::new(self.space.view().afresh(plan), self.kernel.page_tables);
+        job(&Look { kernel: self.kernel, space })
     }
 
     /// An unsigned member of a record.

@@ -15,6 +15,7 @@ pub(crate) struct XarrayLayout {
     head: Integer,
     parent: Integer,
     place_in_parent: Integer,
+    shift: Integer,
     first_slot: Integer,
     slots: u64,
 }
@@ -27,6 +28,7 @@ impl XarrayLayout {
             head: kernel.structure("xarray")?.integer("xa_head")?,
             parent: node.integer("parent")?,
             place_in_parent: node.integer("offset")?,
+            shift: node.integer("shift")?,
             first_slot: slots.element(0)?.integer()?,
             slots: slots.len,
         })
@@ -62,6 +64,32 @@ impl XarrayLayout {
             }
         }
         outcome
+    }
+
+    /// The entry at an index, which may be a value and no object. Zero if there is none.
+    pub fn load(&self, look: &Look<'_>, xarray: VirtAddr, index: u64) -> Result<u64, Damage> {
+        let (mut entry, mut parent) = (look.integer(xarray, self.head)?, VirtAddr(0));
+        // The bits of the index that no node has used yet. There are fewer at each level.
+        let (mut rest, mut bits) = (index, u64::BITS.into());
+        while entry & TAG == INTERNAL && entry > LAST_MARKER {
+            let node = VirtAddr(entry - INTERNAL);
+            let shift = look.integer(node, self.shift)?;
+            if shift >= bits || look.pointer(node, self.parent)? != parent {
+                return Err(Damage::BrokenLink { from: parent, to: node });
+            }
+            if rest >> shift >= self.slots {
+                return Ok(0);
+            }
+            let slot =
+                |slot| look.integer(node + slot * u64::from(self.first_slot.size), self.first_slot);
+            entry = slot(rest >> shift)?;
+            // An entry for many indices lies in its first slot, which the others name.
+            if entry & TAG == INTERNAL && entry >> 2 < self.slots {
+                entry = slot(entry >> 2)?;
+            }
+            (parent, rest, bits) = (node, rest & ((1 << shift) - 1), shift);
+        }
+        Ok(if parent.is_null() && index != 0 { 0 } else { entry })
     }
 
     fn expand(

@@ -45,6 +45,11 @@ impl<'a> View<'a> {
         Self { memory, path, chunks: ChunkCache::new() }
     }
 
+    /// Starts another look at the same memory, for a job with a plan of its own.
+    pub fn afresh<'b>(&'b self, plan: &'b mut ReadPlan) -> View<'b> {
+        View::new(self.memory, plan)
+    }
+
     /// Whether a read is a load, and so costs next to nothing.
     pub fn is_mapped(&self) -> bool {
         !matches!(self.path, Path::Planned(_))

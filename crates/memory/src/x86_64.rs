@@ -91,6 +91,17 @@ pub struct Mapping {
     pub executable: bool,
 }
 
+/// Where a page of a process is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Residence {
+    /// In memory, at this address.
+    At(PhysAddr),
+    /// Its entry is empty: it was never used, or its contents were dropped.
+    Vacant,
+    /// Its entry is the operating system's own note, as for a page in swap.
+    Away,
+}
+
 /// How one aligned 2 MiB of virtual addresses is mapped: a directory entry, real or equivalent.
 #[derive(Clone, Copy)]
 pub(crate) struct Region(u64);
@@ -129,6 +140,22 @@ impl PageTables {
             }
         }
         Ok(Region(found))
+    }
+
+    /// Where the byte at an address is, or why it is nowhere.
+    pub fn residence(self, view: &View<'_>, at: VirtAddr) -> Result<Residence, ReadError> {
+        let (mut table, mut level) = (self.root, self.levels as u32);
+        loop {
+            let found: u64 = view.word(table + at.0 / span(level) % 512 * 8)?;
+            if found & PRESENT == 0 {
+                return Ok(if found == 0 { Residence::Vacant } else { Residence::Away });
+            }
+            if level == 1 || found & LARGE != 0 {
+                let within = span(level) - 1;
+                return Ok(Residence::At(PhysAddr(found & FRAME & !within | at.0 & within)));
+            }
+            (table, level) = (PhysAddr(found & FRAME), level - 1);
+        }
     }
 
     /// What is mapped in `range`, which starts and ends on 2 MiB boundaries.

@@ -2,9 +2,12 @@
 
 mod activity;
 mod census;
+mod container;
 mod credentials;
+mod holdings;
 mod kthread;
 mod mm;
+mod motion;
 mod pid_table;
 mod process;
 
@@ -16,6 +19,8 @@ use exoscope_types::{Flag, Integer};
 pub use self::activity::Activity;
 pub use self::census::{Census, ProcessTable, Sighting};
 pub use self::credentials::{Bearer, Credentials, CredentialsReader};
+pub use self::holdings::Holdings;
+pub use self::motion::Motion;
 pub use self::process::{Process, ProcessState};
 use crate::kernel::{Layout, Lazy};
 use crate::list::{EmbeddedList, ListLayout};
@@ -35,6 +40,9 @@ pub(crate) struct Layouts {
     process: Lazy<process::ProcessLayout>,
     mm: Lazy<mm::MmLayout>,
     rss: Lazy<mm::RssLayout>,
+    container: Lazy<container::ContainerLayout>,
+    holdings: Lazy<holdings::HoldingsLayout>,
+    motion: Lazy<motion::MotionLayout>,
     kthread: Lazy<kthread::KthreadLayout>,
 }
 

@@ -9,7 +9,7 @@ use super::{MAX_TASKS, TaskId, Tasks};
 use crate::kernel::Layout;
 use crate::{GuestText, Kernel, Missing, Walk};
 
-const PF_KTHREAD: u64 = 0x20_0000;
+pub(super) const PF_KTHREAD: u64 = 0x20_0000;
 /// `TASK_UNINTERRUPTIBLE | TASK_NOLOAD`.
 const TASK_IDLE: u64 = 0x402;
 /// `TASK_RTLOCK_WAIT | TASK_FROZEN`, which `/proc` shows as uninterruptible.
@@ -51,6 +51,11 @@ pub struct Process {
     pub virtual_bytes: Option<u64>,
     /// Its arguments with a space between each, cut at 64 KiB. `None` if they are swapped out.
     pub command_line: Option<GuestText>,
+    /// Its container: the id or name that its control group gives, or else `pid:[N]` for a pid
+    /// namespace other than the first. `None` outside any.
+    pub container: Option<GuestText>,
+    /// Its process id in its own pid namespace, if that is not the first.
+    pub container_pid: Option<u32>,
     /// The address of its `task_struct`.
     pub address: u64,
 }
@@ -183,6 +188,8 @@ impl Tasks<'_, '_> {
         let kernel_thread = flags & PF_KTHREAD != 0;
         let name = self.name(task)?.name();
         let started_after = Duration::from_nanos(id.start_time);
+        let (container, container_pid) =
+            if kernel_thread { (None, None) } else { self.container(task) };
         Ok(Process {
             pid: id.pid,
             tid: look.integer(task, layout.thread_id)? as u32,
@@ -210,6 +217,8 @@ impl Tasks<'_, '_> {
             } else {
                 self.command_line(mm).ok()
             },
+            container,
+            container_pid,
             address: task.0,
         })
     }

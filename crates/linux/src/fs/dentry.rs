@@ -1,0 +1,191 @@
+//! `struct dentry`, and the cache in which the kernel finds one by its name.
+
+use exoscope_memory::{ReadError, VirtAddr};
+use exoscope_types::Integer;
+
+use super::{Files, Place};
+use crate::kernel::Layout;
+use crate::{Damage, GuestText, Kernel, Look, Missing};
+
+/// No file system allows a longer name.
+const MAX_NAME: usize = 1024;
+/// A chain has a few entries, or some thousands where programs ask for many names that do not exist.
+const MAX_CHAIN: usize = 1 << 16;
+/// The low bit of a chain's head is its lock.
+const LOCK: u64 = 1;
+const GOLDEN_RATIO: u64 = 0x61c8_8646_80b5_83eb;
+const CACHE_LINE: u64 = 64;
+/// How many mounts may lie on one place.
+const MAX_STACKED: usize = 1024;
+
+/// A name in a directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dentry {
+    /// The directory, or itself if it is a root.
+    pub parent: VirtAddr,
+    /// Its `struct inode`, or null if no file has this name.
+    pub inode: VirtAddr,
+    /// Its `struct super_block`.
+    pub file_system: VirtAddr,
+}
+
+pub(super) struct DentryLayout {
+    pub parent: Integer,
+    pub operations: Integer,
+    inode: Integer,
+    file_system: Integer,
+    name: Integer,
+    len: Integer,
+    hash: Integer,
+    link: u64,
+    link_back: Integer,
+}
+
+impl DentryLayout {
+    pub fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let dentry = kernel.structure("dentry")?;
+        Ok(Self {
+            parent: dentry.integer("d_parent")?,
+            operations: dentry.integer("d_op")?,
+            inode: dentry.integer("d_inode")?,
+            file_system: dentry.integer("d_sb")?,
+            name: dentry.integer("d_name.name")?,
+            len: dentry.integer("d_name.len")?,
+            hash: dentry.integer("d_name.hash")?,
+            link: dentry.offset("d_hash")?,
+            link_back: dentry.integer("d_hash.pprev")?,
+        })
+    }
+}
+
+struct CacheLayout {
+    dentries: VirtAddr,
+    dentry_shift: VirtAddr,
+    mounts: VirtAddr,
+    mount_shift: VirtAddr,
+    mount_mask: VirtAddr,
+    mount_link: u64,
+}
+
+impl Layout for CacheLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let symbols = &kernel.symbols;
+        Ok(Self {
+            dentries: symbols.require("dentry_hashtable")?,
+            dentry_shift: symbols.require("d_hash_shift")?,
+            mounts: symbols.require("mount_hashtable")?,
+            mount_shift: symbols.require("m_hash_shift")?,
+            mount_mask: symbols.require("m_hash_mask")?,
+            mount_link: kernel.offset("mount.mnt_hash")?,
+        })
+    }
+}
+
+/// Finds files by name, among those that the kernel has lately used.
+pub struct NameCache<'f, 'l, 'a> {
+    files: &'f Files<'l, 'a>,
+    look: &'l Look<'a>,
+    layout: &'l CacheLayout,
+}
+
+impl<'l, 'a> Files<'l, 'a> {
+    /// Reads a `struct dentry`.
+    pub fn dentry(&self, dentry: VirtAddr) -> Result<Dentry, ReadError> {
+        let (look, layout) = (self.look, &self.layout.dentry);
+        Ok(Dentry {
+            parent: look.pointer(dentry, layout.parent)?,
+            inode: look.pointer(dentry, layout.inode)?,
+            file_system: look.pointer(dentry, layout.file_system)?,
+        })
+    }
+
+    /// A dentry's own name.
+    pub fn name(&self, dentry: VirtAddr) -> Result<GuestText, ReadError> {
+        let (look, layout) = (self.look, &self.layout.dentry);
+        let len = (look.integer(dentry, layout.len)? as usize).min(MAX_NAME);
+        look.text(look.pointer(dentry, layout.name)?, len)
+    }
+
+    /// Whether no search by name leads to a dentry: it was deleted, is a root, or never had a path.
+    pub fn is_unhashed(&self, dentry: VirtAddr) -> Result<bool, ReadError> {
+        Ok(self.look.pointer(dentry, self.layout.dentry.link_back)?.is_null())
+    }
+
+    /// The cache of names, unless the kernel does not describe it.
+    pub fn names(&self) -> Result<NameCache<'_, 'l, 'a>, Missing> {
+        Ok(NameCache { files: self, look: self.look, layout: self.look.kernel.layout()? })
+    }
+}
+
+impl NameCache<'_, '_, '_> {
+    /// The file that now has the name which a deleted one had.
+    pub fn successor(&self, deleted: VirtAddr) -> Result<Option<VirtAddr>, Damage> {
+        let hash = self.look.integer(deleted, self.files.layout.dentry.hash)? as u32;
+        self.find(self.files.dentry(deleted)?.parent, self.files.name(deleted)?.as_bytes(), hash)
+    }
+
+    /// The file of this name in a directory, or what is mounted on it. A link is not followed.
+    pub fn child(&self, directory: Place, name: &[u8]) -> Result<Option<Place>, Damage> {
+        let found = self.find(directory.dentry, name, name_hash(directory.dentry, name))?;
+        let Some(dentry) = found else { return Ok(None) };
+        let mut place = Place { dentry, ..directory };
+        for _ in 0..MAX_STACKED {
+            match self.mounted_on(place)? {
+                Some(root) => place = root,
+                None => return Ok(Some(place)),
+            }
+        }
+        Err(Damage::TooLong(MAX_STACKED))
+    }
+
+    fn find(&self, parent: VirtAddr, name: &[u8], hash: u32) -> Result<Option<VirtAddr>, Damage> {
+        let (look, files, layout) = (self.look, self.files, &self.files.layout.dentry);
+        let bucket = hash.unbounded_shr(look.space.word(self.layout.dentry_shift)?);
+        let head = look.follow(look.follow(self.layout.dentries)? + 8 * u64::from(bucket))?;
+        let mut found = None;
+        look.each_chained(VirtAddr(head.0 & !LOCK), MAX_CHAIN, |node| {
+            files.allowance.spend(1)?;
+            let dentry = node - layout.link;
+            if look.pointer(dentry, layout.parent)? == parent
+                && files.name(dentry)?.as_bytes() == name
+                && !look.pointer(dentry, layout.inode)?.is_null()
+            {
+                found = Some(dentry);
+            }
+            Ok(look.follow(node)?)
+        })?;
+        Ok(found)
+    }
+
+    /// As `__lookup_mnt` has it.
+    fn mounted_on(&self, place: Place) -> Result<Option<Place>, Damage> {
+        let (look, layout, files) = (self.look, self.layout, self.files);
+        let sum =
+            (place.mount + files.layout.mount.public).0 / CACHE_LINE + place.dentry.0 / CACHE_LINE;
+        let bucket = (sum + sum.unbounded_shr(look.space.word(layout.mount_shift)?))
+            & u64::from(look.space.word::<u32>(layout.mount_mask)?);
+        let (head, mut found) = (look.follow(layout.mounts)? + 8 * bucket, None);
+        look.each_hashed(head, layout.mount_link, MAX_CHAIN, |mount| {
+            files.allowance.spend(1)?;
+            if files.mount_point(mount)? == place {
+                found = Some(files.mount_root(mount)?);
+            }
+            Ok(())
+        })?;
+        Ok(found)
+    }
+}
+
+/// As `full_name_hash` has had it on 64-bit processors since Linux 4.8.
+fn name_hash(directory: VirtAddr, name: &[u8]) -> u32 {
+    let (words, rest) = name.as_chunks();
+    let (mut x, mut y) = (0, directory.0);
+    for &word in words {
+        x ^= u64::from_le_bytes(word);
+        y ^= x;
+        x = x.rotate_left(12).wrapping_add(y);
+        y = y.rotate_left(45).wrapping_mul(9);
+    }
+    x ^= rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+    ((y ^ x.wrapping_mul(GOLDEN_RATIO)).wrapping_mul(GOLDEN_RATIO) >> 32) as u32
+}

@@ -1,0 +1,116 @@
+//! `struct address_space`: those pages of a file that are in memory.
+
+use exoscope_memory::{PAGE_SIZE, ReadError, VirtAddr};
+use exoscope_types::Integer;
+
+use super::Files;
+use crate::kernel::Layout;
+use crate::xarray::XarrayLayout;
+use crate::{Content, Damage, Kernel, Missing};
+
+/// An entry with either bit is no page, but a note of one that is in swap or was dropped.
+const NO_PAGE: u64 = 3;
+/// The pages of a gigabyte.
+const MAX_FOLIO_PAGES: u64 = 1 << 18;
+
+struct CacheLayout {
+    xarray: XarrayLayout,
+    pages: u64,
+    operations: Integer,
+    /// The operations of a file that has no disk, where a page that is not there is a hole.
+    in_memory: Vec<VirtAddr>,
+    of_inode: Integer,
+    inode_size: u64,
+    page_size: u64,
+    flags: Integer,
+    is_filled: u64,
+    owner: Integer,
+    index: Integer,
+    page_array: VirtAddr,
+    direct_map: VirtAddr,
+}
+
+impl Layout for CacheLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let (page, symbols) = (kernel.structure("page")?, &kernel.symbols);
+        let in_memory = ["shmem_aops", "ram_aops", "ramfs_aops"].map(|name| symbols.address(name));
+        Ok(Self {
+            xarray: XarrayLayout::resolve(kernel)?,
+            pages: kernel.offset("address_space.i_pages")?,
+            operations: kernel.integer("address_space.a_ops")?,
+            in_memory: in_memory.into_iter().flatten().collect(),
+            of_inode: kernel.integer("inode.i_mapping")?,
+            inode_size: kernel.structure("inode")?.size(),
+            page_size: page.size().max(1),
+            flags: page.integer("flags")?,
+            is_filled: 1 << (kernel.types()?.enumerator("pageflags", "PG_uptodate")? % 64),
+            owner: page.integer("mapping")?,
+            // Linux 6.16 left the index to `struct folio`.
+            index: page.integer("index").or_else(|_| kernel.integer("folio.index"))?,
+            page_array: symbols.require("vmemmap_base")?,
+            direct_map: symbols.require("page_offset_base")?,
+        })
+    }
+}
+
+/// The contents of files, as far as they are in memory, in one look.
+pub struct PageCache<'f, 'l, 'a> {
+    files: &'f Files<'l, 'a>,
+    layout: &'l CacheLayout,
+}
+
+impl<'l, 'a> Files<'l, 'a> {
+    /// Their contents, unless the kernel does not describe how it keeps them.
+    pub fn page_cache(&self) -> Result<PageCache<'_, 'l, 'a>, Missing> {
+        Ok(PageCache { files: self, layout: self.look.kernel.layout()? })
+    }
+}
+
+impl PageCache<'_, '_, '_> {
+    /// Where the contents of the file of a dentry are kept.
+    pub fn contents(&self, dentry: VirtAddr) -> Result<VirtAddr, ReadError> {
+        let (files, look) = (self.files, self.files.look);
+        let own = files.dentry(dentry)?;
+        // An overlay's types are a module's, but its inode has always been followed by the dentry
+        // in the upper layer, which has the same name.
+        let upper = || {
+            let upper = look.follow(own.inode + self.layout.inode_size).ok()?;
+            (files.name(upper).ok()? == files.name(dentry).ok()?)
+                .then(|| files.dentry(upper).ok())?
+        };
+        let is_overlaid = files.file_system_type(own.file_system)? == "overlay";
+        look.pointer(is_overlaid.then(upper).flatten().unwrap_or(own).inode, self.layout.of_inode)
+    }
+
+    /// Reads bytes that lie within one page of a file. They are left alone unless that is present.
+    pub fn read(
+        &self,
+        contents: VirtAddr,
+        offset: u64,
+        into: &mut [u8],
+    ) -> Result<Content, Damage> {
+        let (look, layout, index) = (self.files.look, self.layout, offset / PAGE_SIZE);
+        self.files.allowance.spend(1)?;
+        let entry = layout.xarray.load(look, contents + layout.pages, index)?;
+        if entry == 0 && layout.in_memory.contains(&look.pointer(contents, layout.operations)?) {
+            return Ok(Content::Untouched);
+        }
+        let folio = VirtAddr(entry);
+        if entry == 0
+            || entry & NO_PAGE != 0
+            || look.integer(folio, layout.flags)? & layout.is_filled == 0
+        {
+            return Ok(Content::Away);
+        }
+        let within = index.wrapping_sub(look.integer(folio, layout.index)?);
+        let frame = (folio - look.follow(layout.page_array)?) / layout.page_size;
+        let start =
+            look.follow(layout.direct_map)? + frame.wrapping_add(within).wrapping_mul(PAGE_SIZE);
+        look.space.read(start + offset % PAGE_SIZE, into)?;
+        // Asked last, since the page may be given to another file while it is read.
+        if look.pointer(folio, layout.owner)? != contents || within >= MAX_FOLIO_PAGES {
+            return Err(Damage::BrokenLink { from: contents, to: folio });
+        }
+        Ok(Content::Present)
+    }
+}

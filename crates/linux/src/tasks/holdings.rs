@@ -1,0 +1,73 @@
+//! What a process holds: its memory, its descriptors, its directories and its namespaces.
+
+use exoscope_memory::{ReadError, VirtAddr};
+use exoscope_types::Integer;
+
+use super::process::PF_KTHREAD;
+use super::{TaskId, Tasks};
+use crate::kernel::Layout;
+use crate::{Kernel, Missing};
+
+/// Where a process's structures are. None is null.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holdings {
+    /// The thread through which they were found, as it is now.
+    pub task: TaskId,
+    /// Its `struct mm_struct`.
+    pub memory: VirtAddr,
+    /// Its `struct files_struct`.
+    pub descriptors: VirtAddr,
+    /// Its `struct fs_struct`.
+    pub directories: VirtAddr,
+    /// Its `struct nsproxy`.
+    pub namespaces: VirtAddr,
+}
+
+pub(super) struct HoldingsLayout {
+    flags: Integer,
+    pointers: [Integer; 4],
+}
+
+impl Layout for HoldingsLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let task = kernel.structure("task_struct")?;
+        let [memory, descriptors, directories, namespaces] =
+            ["mm", "files", "fs", "nsproxy"].map(|name| task.integer(name));
+        Ok(Self {
+            flags: task.integer("flags")?,
+            pointers: [memory?, descriptors?, directories?, namespaces?],
+        })
+    }
+}
+
+impl Tasks<'_, '_> {
+    /// What a process that was seen earlier holds, unless it has ended or is part of the kernel.
+    pub fn holdings(&self, process: TaskId) -> Result<Option<Holdings>, Missing> {
+        let layout = self.layout(|layouts| &layouts.holdings)?;
+        let is_kernels =
+            self.look.integer(process.address, layout.flags).map(|flags| flags & PF_KTHREAD != 0);
+        if is_kernels != Ok(false) || !self.is_alive(process) {
+            return Ok(None);
+        }
+        let of = |task: TaskId| self.held_by(layout, task.address).ok().flatten();
+        Ok(match of(process) {
+            // The first thread may end and leave the others running, and `/proc` then shows nothing.
+            None => self.threads(process, 0)?.items.into_iter().find_map(of),
+            held => held,
+        })
+    }
+
+    fn held_by(
+        &self,
+        layout: &HoldingsLayout,
+        task: VirtAddr,
+    ) -> Result<Option<Holdings>, ReadError> {
+        let id = self.id(task)?;
+        let [memory, descriptors, directories, namespaces] =
+            layout.pointers.map(|pointer| self.look.pointer(task, pointer));
+        let all @ [memory, descriptors, directories, namespaces] =
+            [memory?, descriptors?, directories?, namespaces?];
+        let holdings = Holdings { task: id, memory, descriptors, directories, namespaces };
+        Ok((!all.contains(&VirtAddr(0))).then_some(holdings))
+    }
+}
