@@ -41,6 +41,12 @@ pub enum Command {
     Ps(Ps),
     /// List a guest's kernel modules, hidden ones too
     Modules(Target),
+    /// List the memory regions of a guest's processes
+    Maps(Holders),
+    /// List the open files of a guest's processes
+    Files(Holders),
+    /// List a guest's sockets, in every network namespace
+    Sockets(Target),
     /// Run every check once; exit with 1 if there are findings
     Check(Target),
     /// Report processes, modules and findings as they appear, until stopped
@@ -49,6 +55,8 @@ pub enum Command {
     Dmesg(Target),
     /// Write a guest's memory to an image that Volatility 3 opens, with a manifest
     Dump(crate::commands::dump::Args),
+    /// Save a program, a memory region or a module as evidence
+    Extract(crate::commands::extract::Args),
     /// Say what this host lacks, and how to mend it
     Doctor,
     /// Print the completion script for a shell
@@ -80,6 +88,16 @@ pub struct Ps {
     /// Show a row for each thread
     #[arg(long)]
     pub threads: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Holders {
+    #[command(flatten)]
+    pub target: Target,
+
+    /// Only the process with this id, as `exoscope ps` shows it
+    #[arg(long, value_name = "N")]
+    pub pid: Option<u32>,
 }
 
 #[derive(clap::Args)]

@@ -18,7 +18,7 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// There is no such guest, file or socket.
+    /// There is no such guest, file or socket, or no such object in the guest.
     NotFound,
     /// This process may not read the target.
     PermissionDenied,

@@ -25,21 +25,33 @@
 
 mod dump;
 mod error;
+mod extract;
+mod files;
 mod guest;
+mod holders;
 mod info;
 mod listing;
 mod log;
+mod maps;
+mod sockets;
 mod watch;
 mod xen;
 
 pub use dump::*;
 pub use error::{Error, ErrorKind, Result};
 pub use exoscope_detect::{CheckName, Event, Fact, Finding, Report, Severity};
-pub use exoscope_linux::{GuestText, Module, ModuleState, Process, ProcessName, ProcessState};
+pub use exoscope_linux::{
+    Endpoint, FileKind, GuestText, Module, ModuleState, Process, ProcessName, ProcessState,
+    Protocol, Socket, SocketState,
+};
 pub use exoscope_sources::{Vm, vms};
+pub use extract::{Exhibit, Extraction, Part};
+pub use files::Descriptor;
 pub use guest::Guest;
 pub use info::Info;
 pub use listing::Listing;
 pub use log::*;
+pub use maps::Mapping;
+pub use sockets::HeldSocket;
 pub use watch::{Watch, WatchOptions};
 pub use xen::{Xen, xen};

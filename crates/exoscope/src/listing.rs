@@ -11,7 +11,7 @@ use exoscope_linux::{
 use exoscope_memory::{ReadPlan, Source};
 
 /// The waits before each further look. A vCPU may lose its processor in the middle of a change.
-const RETRIES: [Duration; 5] = [
+pub(crate) const RETRIES: [Duration; 5] = [
     Duration::ZERO,
     Duration::ZERO,
     Duration::from_millis(1),
@@ -115,7 +115,10 @@ pub(crate) fn processes(
     })
 }
 
-fn find_tasks(tasks: &Tasks<'_, '_>, with_threads: bool) -> Result<Draft<TaskId>, Missing> {
+pub(crate) fn find_tasks(
+    tasks: &Tasks<'_, '_>,
+    with_threads: bool,
+) -> Result<Draft<TaskId>, Missing> {
     let census = tasks.census()?;
     let mut warnings: Vec<String> =
         census.damage.iter().map(|&(table, damage)| damage.in_table(table)).collect();

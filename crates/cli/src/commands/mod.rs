@@ -4,9 +4,13 @@ pub mod check;
 pub mod dmesg;
 pub mod doctor;
 pub mod dump;
+pub mod extract;
+pub mod files;
 pub mod info;
+pub mod maps;
 pub mod modules;
 pub mod ps;
+pub mod sockets;
 pub mod vms;
 pub mod watch;
 

@@ -37,12 +37,14 @@ pub fn run(args: &Ps, format: Format) -> Result<Status, Failure> {
                 Left("NAME"),
                 Left("COMMAND"),
             ];
+            let has_containers = listing.rows.iter().any(|row| row.container.is_some());
+            columns.splice(6..6, has_containers.then_some(Left("CONTAINER")));
             columns.splice(1..1, args.threads.then_some(Right("TID")));
             table::print(
                 &columns,
                 &rows
                     .iter()
-                    .map(|&(depth, process)| cells(process, depth, args.threads))
+                    .map(|&(depth, process)| cells(process, depth, args.threads, has_containers))
                     .collect::<Vec<_>>(),
             )?;
         }
@@ -51,7 +53,7 @@ pub fn run(args: &Ps, format: Format) -> Result<Status, Failure> {
     })
 }
 
-fn cells(process: &Process, depth: usize, with_tid: bool) -> Vec<String> {
+fn cells(process: &Process, depth: usize, with_tid: bool, with_container: bool) -> Vec<String> {
     let mut cells = vec![
         process.pid.to_string(),
         known(process.ppid),
@@ -66,8 +68,16 @@ fn cells(process: &Process, depth: usize, with_tid: bool) -> Vec<String> {
             known(process.command_line.as_ref())
         },
     ];
+    cells.splice(6..6, with_container.then(|| container(process)));
     cells.splice(1..1, with_tid.then(|| process.tid.to_string()));
     cells
+}
+
+/// A long id is cut as its runtime cuts it.
+fn container(process: &Process) -> String {
+    let name = process.container.as_ref().map_or("-".into(), ToString::to_string);
+    let is_id = name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if is_id { name[..12].into() } else { name }
 }
 
 /// Each row with its depth, under its parent. Forged parents may form a loop, and lose no row.

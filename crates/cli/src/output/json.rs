@@ -9,8 +9,15 @@ use serde_json::{Value, json};
 
 use super::units;
 
+/// A listing may have a million rows, which need not all be formatted at once.
+const BATCH: usize = 1024;
+
 pub fn print(rows: impl IntoIterator<Item = Value>) -> io::Result<()> {
-    super::print(&rows.into_iter().map(|row| line(&row)).collect::<String>())
+    let mut lines = rows.into_iter().map(|row| line(&row)).peekable();
+    while lines.peek().is_some() {
+        super::print(&lines.by_ref().take(BATCH).collect::<String>())?;
+    }
+    Ok(())
 }
 
 /// JSON allows C1 controls and bidirectional marks in a string as they are, but a terminal obeys
@@ -67,6 +74,8 @@ pub fn process(process: &Process) -> Value {
         "virtual_bytes": process.virtual_bytes,
         "cmdline": process.command_line.as_ref().map(text),
         "address": address(process.address),
+        "container": process.container.as_ref().map(text),
+        "container_pid": process.container_pid,
     })
 }
 

@@ -125,7 +125,8 @@ fn with_reason(kind: &'static str, reason: &str) -> Rendered {
 
 fn describe(process: &Process) -> String {
     let (ppid, uid) = (units::known(process.ppid), units::known(process.uid));
-    let line = format!("pid {} ({})  ppid {ppid}  uid {uid}", process.pid, process.name);
+    let mut line = format!("pid {} ({})  ppid {ppid}  uid {uid}", process.pid, process.name);
+    line.extend(process.container.as_ref().map(|container| format!("  container {container}")));
     match process.command_line.as_ref().filter(|command| !command.as_bytes().is_empty()) {
         Some(command) => format!("{line}  {command}"),
         None => line,

@@ -6,6 +6,9 @@ use unicode_width::UnicodeWidthStr;
 
 use super::diagnostics::BOLD;
 
+/// A wider cell puts its own row out of line, so that one long name does not widen every row.
+const WIDEST: usize = 128;
+
 /// A heading, and the side to which its cells keep.
 #[derive(Clone, Copy)]
 pub enum Column {
@@ -18,13 +21,14 @@ pub fn print(columns: &[Column], rows: &[Vec<String>]) -> io::Result<()> {
         columns.iter().map(|(Column::Left(name) | Column::Right(name))| name.to_string()).collect();
     let widths: Vec<usize> = (0..columns.len())
         .map(|index| {
-            rows.iter().chain([&headings]).map(|row| row[index].width()).max().unwrap_or(0)
+            let widths = rows.iter().chain([&headings]).map(|row| row[index].width());
+            widths.filter(|&width| width <= WIDEST).max().unwrap_or(0)
         })
         .collect();
     let line = |row: &[String]| {
         let mut line = String::new();
         for (index, (cell, column)) in row.iter().zip(columns).enumerate() {
-            let padding = || " ".repeat(widths[index] - cell.width());
+            let padding = || " ".repeat(widths[index].saturating_sub(cell.width()));
             match column {
                 Column::Right(_) => line += &(padding() + cell + "  "),
                 Column::Left(_) if index + 1 == columns.len() => line += cell,

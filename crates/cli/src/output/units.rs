@@ -33,3 +33,8 @@ pub fn bytes(bytes: u64) -> String {
         ),
     }
 }
+
+/// A device's major and minor number, as `/proc/PID/maps` has them.
+pub fn device((major, minor): (u32, u32)) -> String {
+    format!("{major:02x}:{minor:02x}")
+}

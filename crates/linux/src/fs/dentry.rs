@@ -17,6 +17,7 @@ const GOLDEN_RATIO: u64 = 0x61c8_8646_80b5_83eb;
 const CACHE_LINE: u64 = 64;
 /// How many mounts may lie on one place.
 const MAX_STACKED: usize = 1024;
+const MAX_DELETED_DIRECTORIES: usize = 32;
 
 /// A name in a directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,15 +119,36 @@ impl<'l, 'a> Files<'l, 'a> {
 }
 
 impl NameCache<'_, '_, '_> {
-    /// The file that now has the name which a deleted one had.
-    pub fn successor(&self, deleted: VirtAddr) -> Result<Option<VirtAddr>, Damage> {
-        let hash = self.look.integer(deleted, self.files.layout.dentry.hash)? as u32;
-        self.find(self.files.dentry(deleted)?.parent, self.files.name(deleted)?.as_bytes(), hash)
+    /// The file of this name that is now in the directory of a deleted one, or in the directory
+    /// that has taken that one's place.
+    pub fn beside(&self, deleted: VirtAddr, name: &GuestText) -> Result<Option<VirtAddr>, Damage> {
+        let (files, mut names) = (self.files, vec![name.clone()]);
+        let mut found = files.dentry(deleted)?.parent;
+        while files.is_unhashed(found)? && names.len() < MAX_DELETED_DIRECTORIES {
+            let parent = files.dentry(found)?.parent;
+            if parent == found {
+                break;
+            }
+            names.push(files.name(found)?);
+            found = parent;
+        }
+        for name in names.iter().rev() {
+            let Some(child) = self.find(found, name.as_bytes())? else { return Ok(None) };
+            found = child;
+        }
+        Ok(Some(found))
+    }
+
+    /// Whether a dentry could be found here. Some file systems hash names in a way of their own.
+    pub fn would_find(&self, dentry: VirtAddr) -> Result<bool, ReadError> {
+        let hash =
+            name_hash(self.files.dentry(dentry)?.parent, self.files.name(dentry)?.as_bytes());
+        Ok(self.look.integer(dentry, self.files.layout.dentry.hash)? == u64::from(hash))
     }
 
     /// The file of this name in a directory, or what is mounted on it. A link is not followed.
     pub fn child(&self, directory: Place, name: &[u8]) -> Result<Option<Place>, Damage> {
-        let found = self.find(directory.dentry, name, name_hash(directory.dentry, name))?;
+        let found = self.find(directory.dentry, name)?;
         let Some(dentry) = found else { return Ok(None) };
         let mut place = Place { dentry, ..directory };
         for _ in 0..MAX_STACKED {
@@ -138,9 +160,10 @@ impl NameCache<'_, '_, '_> {
         Err(Damage::TooLong(MAX_STACKED))
     }
 
-    fn find(&self, parent: VirtAddr, name: &[u8], hash: u32) -> Result<Option<VirtAddr>, Damage> {
+    fn find(&self, parent: VirtAddr, name: &[u8]) -> Result<Option<VirtAddr>, Damage> {
         let (look, files, layout) = (self.look, self.files, &self.files.layout.dentry);
-        let bucket = hash.unbounded_shr(look.space.word(self.layout.dentry_shift)?);
+        let bucket =
+            name_hash(parent, name).unbounded_shr(look.space.word(self.layout.dentry_shift)?);
         let head = look.follow(look.follow(self.layout.dentries)? + 8 * u64::from(bucket))?;
         let mut found = None;
         look.each_chained(VirtAddr(head.0 & !LOCK), MAX_CHAIN, |node| {

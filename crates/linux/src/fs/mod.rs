@@ -5,6 +5,7 @@ mod descriptors;
 mod mounts;
 mod page_cache;
 mod path;
+mod proc_inode;
 
 use std::fmt;
 
@@ -27,6 +28,8 @@ use crate::{GuestText, Kernel, Look, Missing};
 const MAY_BE_BACKING: u64 = 3 << 24;
 /// The bits of the kernel's device numbers that are the minor.
 const MINOR_BITS: u32 = 20;
+/// `F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE`.
+const ALL_SEALS: u64 = 0xf;
 const MAX_TYPE_NAME: usize = 32;
 
 /// A file's place in a tree of mounts: `struct path`.
@@ -134,6 +137,8 @@ struct InodeLayout {
     device: Integer,
     file_system_type: Integer,
     type_name: Integer,
+    /// Where a memfd's own structure has its inode, and its seals.
+    seals: Option<(u64, Integer)>,
 }
 
 impl Layout for FilesLayout {
@@ -163,6 +168,10 @@ impl Layout for FilesLayout {
                 device: kernel.integer("super_block.s_dev")?,
                 file_system_type: kernel.integer("super_block.s_type")?,
                 type_name: kernel.integer("file_system_type.name")?,
+                seals: kernel
+                    .offset("shmem_inode_info.vfs_inode")
+                    .ok()
+                    .zip(kernel.integer("shmem_inode_info.seals").ok()),
             },
             dentry: DentryLayout::resolve(kernel)?,
             mount: MountLayout::resolve(kernel)?,
@@ -229,6 +238,12 @@ impl Files<'_, '_> {
         let name =
             look.pointer(look.pointer(file_system, layout.file_system_type)?, layout.type_name)?;
         look.text(name, MAX_TYPE_NAME)
+    }
+
+    /// Whether the inode of a memfd is sealed against every change.
+    pub fn is_sealed(&self, inode: VirtAddr) -> Result<bool, ReadError> {
+        let Some((embedded, seals)) = self.layout.inode.seals else { return Ok(false) };
+        Ok(self.look.integer(inode - embedded, seals)? & ALL_SEALS == ALL_SEALS)
     }
 
     fn kind(&self, inode: VirtAddr) -> Result<FileKind, ReadError> {

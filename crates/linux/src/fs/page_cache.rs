@@ -67,8 +67,8 @@ impl<'l, 'a> Files<'l, 'a> {
 }
 
 impl PageCache<'_, '_, '_> {
-    /// Where the contents of the file of a dentry are kept.
-    pub fn contents(&self, dentry: VirtAddr) -> Result<VirtAddr, ReadError> {
+    /// Where the contents of the file of a dentry are kept, and their size.
+    pub fn contents(&self, dentry: VirtAddr) -> Result<(VirtAddr, u64), ReadError> {
         let (files, look) = (self.files, self.files.look);
         let own = files.dentry(dentry)?;
         // An overlay's types are a module's, but its inode has always been followed by the dentry
@@ -79,7 +79,8 @@ impl PageCache<'_, '_, '_> {
                 .then(|| files.dentry(upper).ok())?
         };
         let is_overlaid = files.file_system_type(own.file_system)? == "overlay";
-        look.pointer(is_overlaid.then(upper).flatten().unwrap_or(own).inode, self.layout.of_inode)
+        let inode = is_overlaid.then(upper).flatten().unwrap_or(own).inode;
+        Ok((look.pointer(inode, self.layout.of_inode)?, files.inode(inode)?.size))
     }
 
     /// Reads bytes that lie within one page of a file. They are left alone unless that is present.

@@ -4,9 +4,12 @@ use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
 
 use super::process::PF_KTHREAD;
-use super::{TaskId, Tasks};
+use super::{MAX_TASKS, TaskId, Tasks};
 use crate::kernel::Layout;
 use crate::{Kernel, Missing};
+
+/// A thread that ends leaves the list at once, unless it is the first or is traced.
+const THREADS_ASKED: usize = 16;
 
 /// Where a process's structures are. None is null.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,9 +55,17 @@ impl Tasks<'_, '_> {
         let of = |task: TaskId| self.held_by(layout, task.address).ok().flatten();
         Ok(match of(process) {
             // The first thread may end and leave the others running, and `/proc` then shows nothing.
-            None => self.threads(process, 0)?.items.into_iter().find_map(of),
+            None => {
+                self.threads(process, MAX_TASKS - THREADS_ASKED)?.items.into_iter().find_map(of)
+            }
             held => held,
         })
+    }
+
+    /// Whether a process still has these, and the same program. If not, they may have been freed.
+    pub fn still_holds(&self, held: &Holdings) -> bool {
+        let layout = self.layout(|layouts| &layouts.holdings);
+        layout.is_ok_and(|layout| self.held_by(layout, held.task.address) == Ok(Some(*held)))
     }
 
     fn held_by(

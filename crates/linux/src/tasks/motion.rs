@@ -14,7 +14,7 @@ pub struct Motion {
     /// The process.
     pub task: TaskId,
     /// A number that has changed by the next timer tick after it ran. `None` if it has more threads
-    /// than one, since each counts for itself.
+    /// than one, since each counts for itself. Zero if it has no memory, as in a kernel thread.
     pub odometer: Option<u64>,
 }
 
@@ -23,6 +23,7 @@ pub(super) struct MotionLayout {
     /// Its switches and its time. These lie close to the members that identify it.
     counters: [Integer; 4],
     neighbours: [Integer; 2],
+    memory: Integer,
     on_cpu: Option<Integer>,
 }
 
@@ -33,15 +34,17 @@ impl Layout for MotionLayout {
             ["nvcsw", "nivcsw", "utime", "stime"].map(|name| task.integer(name));
         let counters = [yields?, preemptions?, user?, system?];
         let neighbours = [task.integer("thread_node.next")?, task.integer("thread_node.prev")?];
+        let memory = task.integer("mm")?;
         let id = kernel.layouts.tasks.task.get(kernel)?;
         let members =
-            counters.iter().chain(&neighbours).chain([&id.pid, &id.start_time, &id.execs]);
+            counters.iter().chain(&neighbours).chain([&memory, &id.pid, &id.start_time, &id.execs]);
         let offsets: Vec<u64> =
             members.map(|member| member.offset).chain([id.in_exec.offset]).collect();
         Ok(Self {
             list: id.list.embedded(id.link, &offsets),
             counters,
             neighbours,
+            memory,
             // A kernel for one processor lacks it.
             on_cpu: task.integer("on_cpu").ok(),
         })
@@ -70,7 +73,8 @@ impl Tasks<'_, '_> {
     fn motion_of(&self, layout: &MotionLayout, task: &Record<'_, '_>) -> Result<Motion, ReadError> {
         let field = |member| self.look.field(task, member);
         let add = |sum: u64, &counter| Ok(sum.wrapping_add(field(counter)?));
-        let odometer = layout.counters.iter().try_fold(0, add)?;
+        let has_memory = field(layout.memory)? != 0;
+        let odometer = if has_memory { layout.counters.iter().try_fold(1, add)? } else { 0 };
         // An only thread has the head of the list on both sides.
         let is_alone = field(layout.neighbours[0])? == field(layout.neighbours[1])?;
         Ok(Motion { task: self.id_of(task)?, odometer: is_alone.then_some(odometer) })

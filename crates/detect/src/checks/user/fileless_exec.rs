@@ -1,0 +1,225 @@
+//! A process whose program is a memfd, or was deleted and not replaced.
+
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use exoscope_linux::{
+    Damage, FileKind, Files, GuestText, Holdings, Inode, Look, NameCache, Place, Tasks, Unreadable,
+};
+use exoscope_memory::VirtAddr;
+use foldhash::HashMap;
+
+use super::groups::Groups;
+use super::is_under;
+use super::roster::Roster;
+use super::subject::Subject;
+use crate::checks::{Check, Observation};
+use crate::{CheckName, Finding};
+
+/// Some installers delete a program before they write the new one.
+const TIME_TO_REPLACE: Duration = Duration::from_millis(500);
+/// A package may take a program away for good. Malware deletes its own at once.
+const INSTALLED_FOR: Duration = Duration::from_secs(60);
+const SYSTEM_FOLDERS: [&str; 8] =
+    ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/opt", "/nix/store", "/gnu/store"];
+/// A runtime enters a container as a sealed copy of itself, so that the container cannot write to
+/// the real one. These are the copies' names.
+const RUNTIME_COPIES: [&[u8]; 4] =
+    [b"memfd:runc_cloned:", b"memfd:crun_cloned:", b"memfd:lxc-attach", b"memfd:liblxc"];
+
+pub(super) struct FilelessExec {
+    programs: Groups<Place>,
+    /// By dentry: what the last look knew of each program.
+    known: HashMap<VirtAddr, Standing>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    Linked,
+    DeletedAt(Instant),
+    /// The inode of this number was replaced. The kernel may later forget the new file's name.
+    Replaced(u64),
+    Suspect,
+}
+
+impl FilelessExec {
+    pub fn new(roster: &Roster) -> Self {
+        Self { programs: Groups::new(roster), known: HashMap::default() }
+    }
+}
+
+impl Check for FilelessExec {
+    fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
+        let (tasks, files, spaces) = (look.tasks()?, look.files()?, look.spaces()?);
+        let judge = Judge { look, tasks: &tasks, files: &files, names: files.names()? };
+        let key = |held: &Holdings| {
+            spaces.at(held.memory).program()?.map(|file| Ok(files.file(file)?.place)).transpose()
+        };
+        let (programs, mut observation) = self.programs.update(look, "program", &key)?;
+        let first_root =
+            || files.root(programs.first()?.members(&tasks, &key).next()?.directories).ok();
+        let earlier = std::mem::take(&mut self.known);
+        for program in programs {
+            let dentry = program.key.dentry;
+            if files.is_unhashed(dentry) == Ok(false) {
+                self.known.insert(dentry, Standing::Linked);
+                continue;
+            }
+            let mut standing = earlier.get(&dentry).copied();
+            for held in program.members(&tasks, &key) {
+                match judge.judge(program.key, &held, &mut standing, &first_root) {
+                    Ok(suspect) => observation.suspects.extend(suspect),
+                    Err(damage) => {
+                        observation.gaps.push(
+                            damage.in_table(format!("the program of process {}", held.task.pid)),
+                        );
+                        break;
+                    }
+                }
+                match standing {
+                    Some(Standing::Replaced(_)) => break,
+                    // A gap has the check run again at once.
+                    Some(Standing::DeletedAt(_)) => {
+                        observation.gaps.push(format!(
+                            "the program of process {} may be being replaced",
+                            held.task.pid
+                        ));
+                        break;
+                    }
+                    _ => {}
+                }
+            }
+            self.known.extend(standing.map(|standing| (dentry, standing)));
+        }
+        Ok(observation)
+    }
+}
+
+struct Judge<'j, 'l, 'a> {
+    look: &'l Look<'a>,
+    tasks: &'j Tasks<'l, 'a>,
+    files: &'j Files<'l, 'a>,
+    names: NameCache<'j, 'l, 'a>,
+}
+
+impl Judge<'_, '_, '_> {
+    fn judge(
+        &self,
+        program: Place,
+        held: &Holdings,
+        standing: &mut Option<Standing>,
+        first_root: &dyn Fn() -> Option<Place>,
+    ) -> Result<Option<Finding>, Damage> {
+        let (files, address) = (self.files, self.files.dentry(program.dentry)?.inode);
+        let (inode, name) = (files.inode(address)?, files.name(program.dentry)?);
+        if files.is_memory(program)? {
+            *standing = Some(Standing::Suspect);
+            let is_runtime = RUNTIME_COPIES.iter().any(|copy| name.as_bytes().starts_with(copy));
+            let is_excused = is_runtime && files.is_sealed(address)?;
+            return Ok(if is_excused { None } else { self.finding(held, &inode, true) });
+        }
+        // With another name it is still on the disk, and one that is mounted by itself has none.
+        if inode.links != 0
+            || *standing == Some(Standing::Replaced(inode.number))
+            || self.is_replaced(program, &name, held)?
+            || self.is_left_from_boot(&inode, first_root)?
+        {
+            *standing = Some(Standing::Replaced(inode.number));
+            return Ok(None);
+        }
+        *standing = Some(match *standing {
+            Some(Standing::Linked) => Standing::DeletedAt(Instant::now()),
+            Some(Standing::DeletedAt(then)) if then.elapsed() < TIME_TO_REPLACE => {
+                Standing::DeletedAt(then)
+            }
+            _ => Standing::Suspect,
+        });
+        let is_suspect =
+            *standing == Some(Standing::Suspect) && !self.was_uninstalled(program, &inode, held)?;
+        Ok(is_suspect.then(|| self.finding(held, &inode, false)).flatten())
+    }
+
+    /// An updater may first move the old file aside, under a name that starts with the real one.
+    fn is_replaced(
+        &self,
+        program: Place,
+        name: &GuestText,
+        held: &Holdings,
+    ) -> Result<bool, Damage> {
+        // Where a successor could not be found, there may be one. `O_TMPFILE` makes up a name.
+        if !self.names.would_find(program.dentry)? && !name.as_bytes().starts_with(b"#") {
+            return Ok(true);
+        }
+        let started_as = self.tasks.name(held.task.address)?.name();
+        let visible = name.as_bytes().strip_prefix(b".").unwrap_or(name.as_bytes());
+        let was_moved = visible.starts_with(started_as.as_bytes());
+        for name in [name].into_iter().chain(was_moved.then_some(&started_as)) {
+            if let Some(successor) = self.names.beside(program.dentry, name)? {
+                let kind = self.files.inode(self.files.dentry(successor)?.inode)?.kind;
+                return Ok(matches!(kind, FileKind::Regular | FileKind::Link));
+            }
+        }
+        Ok(false)
+    }
+
+    /// The initial RAM disk is emptied once the real root has taken over.
+    fn is_left_from_boot(
+        &self,
+        inode: &Inode,
+        first_root: &dyn Fn() -> Option<Place>,
+    ) -> Result<bool, Damage> {
+        if self.files.file_system_type(inode.file_system)? != "rootfs" {
+            return Ok(false);
+        }
+        let root = first_root().map(|root| self.files.dentry(root.dentry)).transpose()?;
+        Ok(root.is_some_and(|root| root.file_system != inode.file_system))
+    }
+
+    fn was_uninstalled(
+        &self,
+        program: Place,
+        inode: &Inode,
+        held: &Holdings,
+    ) -> Result<bool, Damage> {
+        let booted =
+            self.look.time().ok().and_then(|time| time.booted.duration_since(UNIX_EPOCH).ok());
+        let started =
+            booted.map(|booted| booted.saturating_add(Duration::from_nanos(held.task.start_time)));
+        let ran_for =
+            started.map(|started| Duration::from_secs(inode.changed).saturating_sub(started));
+        Ok(inode.uid == 0
+            && ran_for >= Some(INSTALLED_FOR)
+            && is_under(self.files.path(program)?.as_bytes(), &SYSTEM_FOLDERS))
+    }
+
+    fn finding(&self, held: &Holdings, inode: &Inode, is_memory: bool) -> Option<Finding> {
+        let subject = Subject::read(self.look, held)?;
+        let (path, Inode { number, size, .. }) = (subject.identity(), *inode);
+        let (origin, does, why) = if is_memory {
+            ("memfd", "runs a program that is only in memory", "was never in any directory")
+        } else {
+            (
+                "deleted",
+                "runs a program that was deleted",
+                "has no name left, and no file has taken its place",
+            )
+        };
+        let evidence = format!("inode {number}, of {size} bytes, {why}");
+        let mut finding = subject.finding(
+            self.look,
+            CheckName::FilelessExec,
+            number,
+            format!("{does}, {path}"),
+            evidence,
+        );
+        if !is_memory {
+            finding.technique = "T1070.004";
+        }
+        Some(
+            finding
+                .text("origin", origin)
+                .number("inode", number)
+                .number("size", size)
+                .identity(path),
+        )
+    }
+}
