@@ -1,4 +1,4 @@
-//! The guest's whole file system: busybox, the workload and a few modules.
+//! The guest's whole file system: busybox, the workload, the fixtures and a few modules.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -12,7 +12,13 @@ use crate::host::{output, script};
 use crate::kernel::KernelFiles;
 
 const INIT: &str = include_str!("../guest/init");
-const WORKLOAD: &str = include_str!("../guest/workload.c");
+/// Each `.c` file becomes a program.
+const SOURCES: [(&str, &str); 4] = [
+    ("fixture.h", include_str!("../guest/fixture.h")),
+    ("holder.c", include_str!("../guest/holder.c")),
+    ("marks.c", include_str!("../guest/marks.c")),
+    ("workload.c", include_str!("../guest/workload.c")),
+];
 
 /// Writes an initramfs for this kernel into `folder`, with `extra` files at its root.
 pub(crate) fn build(kernel: &KernelFiles, extra: &[PathBuf], folder: &Path) -> Result<PathBuf> {
@@ -31,15 +37,17 @@ fn programs() -> Result<PathBuf> {
         |into: &Path| Suite::open(BASE_SUITE)?.unpack("busybox-static", &["./bin/busybox"], into);
     let busybox = cache::folder("busybox", unpack)?.join("bin/busybox");
     let mut sources = DefaultHasher::new();
-    (INIT, WORKLOAD).hash(&mut sources);
+    (INIT, SOURCES).hash(&mut sources);
     cache::folder(&format!("programs-{:016x}", sources.finish()), |into| {
         fs::write(into.join("init"), INIT)?;
-        fs::write(into.join("workload.c"), WORKLOAD)?;
+        SOURCES.iter().try_for_each(|(name, text)| fs::write(into.join(name), text))?;
         let mut build = script(
             r#"mkdir bin dev proc sys tmp
             cp "$1" bin
-            gcc -static -O2 -Wall -Wextra -Werror -pthread workload.c -o bin/workload
-            rm workload.c
+            for source in *.c; do
+                gcc -static -s -O2 -Wall -Wextra -Werror -pthread "$source" -o "bin/${source%.c}"
+            done
+            rm ./*.[ch]
             chmod 755 . init"#,
         );
         output(build.arg(&busybox).current_dir(into))?;

@@ -16,5 +16,6 @@ mod sources;
 mod storm;
 mod support;
 mod torn;
+mod user;
 mod volatility;
 mod watch;

@@ -34,6 +34,7 @@ pub(super) struct FilelessExec {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Standing {
+    /// It has a name, if not always the one by which it was started.
     Linked,
     DeletedAt(Instant),
     /// The inode of this number was replaced. The kernel may later forget the new file's name.
@@ -76,7 +77,7 @@ impl Check for FilelessExec {
                     }
                 }
                 match standing {
-                    Some(Standing::Replaced(_)) => break,
+                    Some(Standing::Linked | Standing::Replaced(_)) => break,
                     // A gap has the check run again at once.
                     Some(Standing::DeletedAt(_)) => {
                         observation.gaps.push(format!(
@@ -117,9 +118,11 @@ impl Judge<'_, '_, '_> {
             let is_excused = is_runtime && files.is_sealed(address)?;
             return Ok(if is_excused { None } else { self.finding(held, &inode, true) });
         }
-        // With another name it is still on the disk, and one that is mounted by itself has none.
-        if inode.links != 0
-            || *standing == Some(Standing::Replaced(inode.number))
+        if inode.links != 0 {
+            *standing = Some(Standing::Linked);
+            return Ok(None);
+        }
+        if *standing == Some(Standing::Replaced(inode.number))
             || self.is_replaced(program, &name, held)?
             || self.is_left_from_boot(&inode, first_root)?
         {

@@ -21,6 +21,8 @@ pub(super) struct Rounds<N> {
     roster: Roster,
     /// The number of the last walk that it has seen.
     seen: u64,
+    /// And of the last walk that its reads are known to have followed.
+    followed: u64,
     notes: HashMap<(u32, u64), Entry<N>>,
     due: HashMap<(u32, u64), TaskId>,
     /// Whether notes have been dropped since this was last cleared.
@@ -55,7 +57,7 @@ impl Verdict {
 impl<N: Default> Rounds<N> {
     pub fn new(roster: &Roster) -> Self {
         let (notes, due) = Default::default();
-        Self { roster: roster.clone(), seen: 0, notes, due, has_forgotten: false }
+        Self { roster: roster.clone(), seen: 0, followed: 0, notes, due, has_forgotten: false }
     }
 
     pub fn notes(&self) -> impl Iterator<Item = (TaskId, &N)> {
@@ -114,13 +116,15 @@ impl<N: Default> Rounds<N> {
 
     fn catch_up(&mut self, look: &Look<'_>) -> Result<Vec<String>, Missing> {
         let roll = self.roster.call(look)?;
-        self.due.extend(roll.stirred_since(self.seen).map(|task| (task.process(), task)));
+        self.due.extend(roll.stirred_since(self.followed).map(|task| (task.process(), task)));
         if roll.last_departure > self.seen {
             let living: HashSet<_> = roll.processes().map(TaskId::process).collect();
             let known = self.notes.len();
             self.notes.retain(|key, _| living.contains(key));
             self.has_forgotten |= self.notes.len() < known;
         }
+        // Where a look copies its bytes up front, they may be older than the walk.
+        self.followed = if look.space.view().is_mapped() { roll.number } else { self.seen };
         self.seen = roll.number;
         Ok(roll.gaps.clone())
     }
