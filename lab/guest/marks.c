@@ -6,8 +6,11 @@
 
 #include <pthread.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/sendfile.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 
 #define RX (PROT_READ | PROT_EXEC)
 #define RW (PROT_READ | PROT_WRITE)
@@ -30,12 +33,14 @@ static int own_copy(const char *name)
 
 static _Noreturn void run_from_memory(const char *name, int seals, char *mode)
 {
-	char *arguments[] = { "marks", "again", mode, NULL };
+	char *arguments[] = { "marks", "again", mode, NULL }, path[32];
 	int copy = own_copy(name);
 
 	MUST(fcntl(copy, F_ADD_SEALS, seals));
-	fexecve(copy, arguments, environ);
-	err(1, "fexecve");
+	/* fexecve fails on Debian 11's kernel. */
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", copy);
+	execv(path, arguments);
+	err(1, "execv");
 }
 
 static void *outlive(void *first)
@@ -74,14 +79,13 @@ static char *segments(void)
 	return region + PAGE;
 }
 
-/* Writes to a process's memory from outside, as a debugger does. */
+/* Writes to a process's memory from outside, as a debugger sets a breakpoint. */
 static void force(const char *pid, const char *address)
 {
-	char path[32], bytes[16];
-
-	snprintf(path, sizeof(path), "/proc/%s/mem", pid);
-	memset(bytes, BREAKPOINT, sizeof(bytes));
-	MUST(pwrite(MUST(open(path, O_WRONLY)), bytes, sizeof(bytes), strtoul(address, NULL, 16)));
+	MUST(ptrace(PTRACE_ATTACH, atoi(pid), NULL, NULL));
+	MUST(waitpid(atoi(pid), NULL, 0));
+	MUST(ptrace(PTRACE_POKETEXT, atoi(pid), strtoul(address, NULL, 16), (long)BREAKPOINT));
+	MUST(ptrace(PTRACE_DETACH, atoi(pid), NULL, NULL));
 }
 
 /* Writes a count to a process that sleeps, without waking it, until it ends. */
@@ -94,6 +98,26 @@ static void scribble(const char *pid, const char *address)
 	announce(NULL);
 	for (; process_vm_writev(atoi(pid), &from, 1, &to, 1, 0) > 0; count++)
 		usleep(300000);
+}
+
+/* Sends the anonymous pages of a process to swap, without waking it. */
+static void page_out(const char *pid)
+{
+	int process = MUST(syscall(SYS_pidfd_open, atoi(pid), 0));
+	unsigned long start, end, inode;
+	char path[32];
+	FILE *maps;
+
+	snprintf(path, sizeof(path), "/proc/%s/maps", pid);
+	if (!(maps = fopen(path, "r")))
+		err(1, "%s", path);
+	while (fscanf(maps, "%lx-%lx %*s %*s %*s %lu%*[^\n]", &start, &end, &inode) == 3) {
+		struct iovec region = { (void *)start, end - start };
+
+		/* The kernel's own regions refuse. */
+		if (!inode)
+			syscall(SYS_process_madvise, process, &region, 1, MADV_PAGEOUT, 0);
+	}
 }
 
 /* Each way in which a compiler gets memory for its code. A busy one goes on compiling. */
@@ -146,7 +170,7 @@ int main(int argc, char **argv)
 	char *address = NULL;
 
 #define IS(mode, count) (argc == (count) + 2 && !strcmp(argv[1], mode))
-	if (argc > 1 && strcmp(argv[1], "again") && !IS("force", 2))
+	if (argc > 1 && strcmp(argv[1], "again") && !IS("force", 2) && !IS("page-out", 1))
 		detach();
 	if (argc == 1 || IS("rest", 0) || (IS("again", 1) && !strcmp(argv[2], "rest")))
 		;
@@ -168,6 +192,8 @@ int main(int argc, char **argv)
 		address = map(2, RX, MAP_PRIVATE, -1);
 	else if (IS("force", 2))
 		return force(argv[2], argv[3]), 0;
+	else if (IS("page-out", 1))
+		return page_out(argv[2]), 0;
 	else if (IS("scribble", 2))
 		return scribble(argv[2], argv[3]), 0;
 	else if (IS("jit", 0) || IS("busy-jit", 0))

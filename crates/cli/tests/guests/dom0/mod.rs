@@ -9,6 +9,7 @@ mod mappings;
 mod reading;
 mod support;
 mod unusual;
+mod user;
 mod vcpus;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -55,6 +56,18 @@ fn the_other_kernels_are_read() -> Result {
         reading::marks_are_found_and_cleared(&mut guest)?;
     }
     Ok(())
+}
+
+#[test]
+#[ignore = "slow"]
+fn user_space_is_read() -> Result {
+    let dom0 = Host::new(Release::V4_17, Kernel::V6_12, PROGRAM).boot()?;
+    [Pv, Pvh].into_iter().try_for_each(|guest_type| {
+        user::listings_checks_and_evidence(&mut Stage::new(
+            &dom0,
+            Config::new(guest_type, Kernel::V6_12),
+        )?)
+    })
 }
 
 #[test]

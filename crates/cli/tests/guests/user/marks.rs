@@ -94,7 +94,7 @@ pub fn leave(guest: &Shell, records: &mut Records) -> Result<Marks> {
     else {
         unreachable!()
     };
-    // Most of these marks are made while their process sleeps, after the watch has read it.
+    // These marks are made after the watch has read their processes, most of which sleep on.
     records.next_where("finding", |finding| finding["pid"] == disguised.pid)?;
     guest.run(&format!(
         "rm /tmp/dropped && marks force {} {:#x} && echo /lib/libc1.so >>/etc/ld.so.preload && mount --bind /masked /proc/{}",
