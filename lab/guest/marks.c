@@ -182,6 +182,8 @@ int main(int argc, char **argv)
 		run_from_memory(argv[2], F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE, "rest");
 	else if (IS("image", 0))
 		address = image();
+	else if (IS("locked-image", 0))
+		MUST(mprotect(address = image(), 4 * PAGE, PROT_NONE));
 	else if (IS("segments", 0))
 		address = segments();
 	else if (IS("library", 1))

@@ -98,8 +98,9 @@ pub enum Residence {
     At(PhysAddr),
     /// Its entry is empty: it was never used, or its contents were dropped.
     Vacant,
-    /// Its entry is the operating system's own note, as for a page in swap.
-    Away,
+    /// Its entry is the operating system's own note, as for a page in swap. The entry comes with
+    /// the number of bytes that it stands for.
+    Noted(u64, u64),
 }
 
 /// How one aligned 2 MiB of virtual addresses is mapped: a directory entry, real or equivalent.
@@ -148,7 +149,11 @@ impl PageTables {
         loop {
             let found: u64 = view.word(table + at.0 / span(level) % 512 * 8)?;
             if found & PRESENT == 0 {
-                return Ok(if found == 0 { Residence::Vacant } else { Residence::Away });
+                return Ok(if found == 0 {
+                    Residence::Vacant
+                } else {
+                    Residence::Noted(found, span(level))
+                });
             }
             if level == 1 || found & LARGE != 0 {
                 let within = span(level) - 1;

@@ -132,18 +132,16 @@ impl NameCache<'_, '_, '_> {
             names.push(files.name(found)?);
             found = parent;
         }
+        // Its own hash holds even where a file system has its own way to make one.
+        if names == [files.name(deleted)?] {
+            let hash = self.look.integer(deleted, files.layout.dentry.hash)? as u32;
+            return self.find_hashed(found, name.as_bytes(), hash);
+        }
         for name in names.iter().rev() {
             let Some(child) = self.find(found, name.as_bytes())? else { return Ok(None) };
             found = child;
         }
         Ok(Some(found))
-    }
-
-    /// Whether a dentry could be found here. Some file systems hash names in a way of their own.
-    pub fn would_find(&self, dentry: VirtAddr) -> Result<bool, ReadError> {
-        let hash =
-            name_hash(self.files.dentry(dentry)?.parent, self.files.name(dentry)?.as_bytes());
-        Ok(self.look.integer(dentry, self.files.layout.dentry.hash)? == u64::from(hash))
     }
 
     /// The file of this name in a directory, or what is mounted on it. A link is not followed.
@@ -161,9 +159,17 @@ impl NameCache<'_, '_, '_> {
     }
 
     fn find(&self, parent: VirtAddr, name: &[u8]) -> Result<Option<VirtAddr>, Damage> {
+        self.find_hashed(parent, name, name_hash(parent, name))
+    }
+
+    fn find_hashed(
+        &self,
+        parent: VirtAddr,
+        name: &[u8],
+        hash: u32,
+    ) -> Result<Option<VirtAddr>, Damage> {
         let (look, files, layout) = (self.look, self.files, &self.files.layout.dentry);
-        let bucket =
-            name_hash(parent, name).unbounded_shr(look.space.word(self.layout.dentry_shift)?);
+        let bucket = hash.unbounded_shr(look.space.word(self.layout.dentry_shift)?);
         let head = look.follow(look.follow(self.layout.dentries)? + 8 * u64::from(bucket))?;
         let mut found = None;
         look.each_chained(VirtAddr(head.0 & !LOCK), MAX_CHAIN, |node| {

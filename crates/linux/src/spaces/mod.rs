@@ -14,6 +14,11 @@ use crate::allowance::Allowance;
 use crate::kernel::Layout;
 use crate::{Damage, Kernel, Look, Missing};
 
+/// Marks an entry whose page is in memory but out of its process's reach. Such an entry has its
+/// frame inverted, and has the kernel's own number for it even under Xen.
+const PROT_NONE: u64 = 1 << 8;
+const FRAME: u64 = 0x000f_ffff_ffff_f000;
+
 /// What a page has to give.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
@@ -42,6 +47,7 @@ struct SpaceLayout {
     environment: [Integer; 2],
     code_pages: Integer,
     counts: [Integer; 3],
+    direct_map: Option<VirtAddr>,
     regions: RegionLayout,
 }
 
@@ -60,6 +66,7 @@ impl Layout for SpaceLayout {
                 mm.integer("map_count")?,
                 mm.integer("context.tlb_gen")?,
             ],
+            direct_map: kernel.symbols.address("page_offset_base"),
             regions: RegionLayout::resolve(kernel)?,
         })
     }
@@ -134,7 +141,14 @@ impl Space<'_, '_> {
             // A process may map a device, which is not RAM.
             Residence::At(at) => view.read(at, into).map_or(Content::Away, |()| Content::Present),
             Residence::Vacant => Content::Untouched,
-            Residence::Away => Content::Away,
+            Residence::Noted(entry, span) => {
+                let within = span - 1;
+                let alias = self.layout.direct_map.filter(|_| entry & PROT_NONE != 0);
+                let alias = alias.map(|base| look.follow(base)).transpose()?;
+                let alias = alias.map(|base| base + (!entry & FRAME & !within | at.0 & within));
+                let is_read = alias.is_some_and(|at| look.space.read(at, into).is_ok());
+                if is_read { Content::Present } else { Content::Away }
+            }
         })
     }
 

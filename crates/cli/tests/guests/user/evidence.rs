@@ -10,7 +10,7 @@ use exoscope_lab::{Guest, ModuleTable};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{has, hex};
+use super::{Started, has, hex, start};
 use crate::support::{Outcome, PROGRAM, Result, run};
 
 pub fn extract(target: &OsStr, file: &Path, words: &str) -> Outcome {
@@ -65,6 +65,16 @@ pub fn is_saved(guest: &Guest, target: &OsStr, findings: &[Value]) -> Result {
     // The process has touched neither page, so they are read from the file.
     assert!(by_address(json!({"sign": "memfd-library"}), "")?.1 == program[..8192]);
     assert!(by_address(json!({"library": "liba.so"}), " --mapped-file")?.1 == program);
+    Ok(())
+}
+
+pub fn pages_that_their_process_may_not_read_are_saved(guest: &Guest) -> Result {
+    let Started { pid, address } = start(guest, "marks locked-image")?;
+    let (_, bytes) = save(guest.name().as_ref(), &format!("--pid {pid} --address {address:#x}"))?;
+    assert_eq!(
+        format!("{:x}  -", Sha256::digest(&bytes[..12288])),
+        guest.run("head -c 12288 /bin/marks | sha256sum")?
+    );
     Ok(())
 }
 

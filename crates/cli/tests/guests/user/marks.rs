@@ -139,7 +139,9 @@ impl Marks {
     #[track_caller]
     pub fn assert_in(&self, check: &Outcome) -> Vec<Value> {
         assert_eq!((check.status, check.stderr.as_str()), (Some(1), ""), "{check:?}");
-        let findings = check.rows();
+        let mut findings = check.rows();
+        // A check that looks again, to confirm the others, may see that page change.
+        findings.retain(|finding| !has(finding, &self.watched));
         for fields in &self.cold {
             assert!(
                 findings.iter().any(|finding| has(finding, fields)),

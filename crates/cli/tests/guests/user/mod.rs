@@ -31,6 +31,7 @@ fn listings_checks_and_evidence(kernel: Kernel) -> Result {
     let findings = marks.are_found(&exoscope, &mut watching)?;
     let image = guest.dump_elf()?;
     evidence::is_saved(&guest, guest.name().as_ref(), &findings)?;
+    evidence::pages_that_their_process_may_not_read_are_saved(&guest)?;
     marks.are_cleared(&guest, &exoscope, &mut watching)?;
     watching.stop()?;
     assert_eq!(watching.of_kind("finding").len(), marks.count());

@@ -148,10 +148,6 @@ impl Judge<'_, '_, '_> {
         name: &GuestText,
         held: &Holdings,
     ) -> Result<bool, Damage> {
-        // Where a successor could not be found, there may be one. `O_TMPFILE` makes up a name.
-        if !self.names.would_find(program.dentry)? && !name.as_bytes().starts_with(b"#") {
-            return Ok(true);
-        }
         let started_as = self.tasks.name(held.task.address)?.name();
         let visible = name.as_bytes().strip_prefix(b".").unwrap_or(name.as_bytes());
         let was_moved = visible.starts_with(started_as.as_bytes());
