@@ -10,7 +10,7 @@ use crate::{Kernel, cache};
 
 /// This suite's runc always runs itself from a memfd.
 const SUITE: &str = "trixie";
-const PACKAGES: [&str; 5] = ["bash", "libjemalloc2", "luajit", "runc", "sudo"];
+const PACKAGES: [&str; 6] = ["bash", "libjemalloc2", "libtinfo6", "luajit", "runc", "sudo"];
 const MODULES: [&str; 2] = ["brd", "overlay"];
 
 /// Files for the root of a guest of this kernel: `/usr` with bash, jemalloc, LuaJIT, runc and

@@ -182,5 +182,5 @@ impl Sockets<'_, '_> {
 
 /// Some chains end in an odd number that names their bucket.
 fn node_or_end(link: u64) -> VirtAddr {
-    VirtAddr(if link % 2 == 0 { link } else { 0 })
+    VirtAddr(if link.is_multiple_of(2) { link } else { 0 })
 }
