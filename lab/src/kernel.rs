@@ -18,7 +18,7 @@ pub const MODULES: [&str; 4] = ["dummy", "nls_utf8", "nls_cp850", "nls_cp852"];
 pub struct Kernel {
     /// The lab's name for it, such as `6.12-rt`.
     pub name: &'static str,
-    suite: &'static str,
+    pub(crate) suite: &'static str,
     release: &'static str,
 }
 
@@ -92,6 +92,16 @@ impl Kernel {
         );
         output(arrange.arg(unpacked.path()).current_dir(into))?;
         unpack_vmlinux(into)
+    }
+}
+
+impl KernelFiles {
+    /// What `uname -r` prints, from `kernel_version` of the x86 boot protocol.
+    pub fn release(&self) -> Result<String> {
+        let file = fs::read(&self.vmlinuz)?;
+        let start = 0x200 + usize::from(u16::from_le_bytes([file[0x20e], file[0x20f]]));
+        let word = file[start..].split(|&byte| byte == b' ').next().context("it has no version")?;
+        Ok(String::from_utf8(word.into())?)
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod cache;
 mod debian;
+mod fixtures;
 mod guest;
 mod host;
 mod initramfs;

@@ -85,6 +85,29 @@ impl<'a, W: Words> KernelMemory<'a, W> {
         Ok(Edit { old_words })
     }
 
+    /// Replaces bytes, anywhere.
+    pub fn write_bytes(&self, address: u64, bytes: &[u8]) -> Result<Edit> {
+        let places = (address & !7..address + bytes.len() as u64).step_by(8);
+        let mut words = places
+            .clone()
+            .map(|at| Ok(self.read(at)?.to_le_bytes()))
+            .collect::<Result<Vec<_>>>()?;
+        words.as_flattened_mut()[address as usize % 8..][..bytes.len()].copy_from_slice(bytes);
+        self.write(&places.zip(words.into_iter().map(u64::from_le_bytes)).collect::<Vec<_>>())
+    }
+
+    /// Reads up to eight bytes, anywhere.
+    pub fn read_unaligned(&self, address: u64) -> Result<u64> {
+        let pair =
+            u128::from(self.read((address & !7) + 8)?) << 64 | u128::from(self.read(address & !7)?);
+        Ok((pair >> (address % 8 * 8)) as u64)
+    }
+
+    /// The files of its kernel.
+    pub fn kernel(&self) -> &KernelFiles {
+        self.kernel
+    }
+
     /// Puts back what an edit replaced.
     pub fn undo(&self, edit: Edit) -> Result<()> {
         self.words.write(&edit.old_words)

@@ -28,8 +28,9 @@ impl KernelFiles {
     pub fn layout(&self, structure: &str) -> Result<Layout> {
         let text =
             output(Command::new("pahole").args(["-F", "btf", "-C", structure]).arg(&self.vmlinux))?;
-        let member =
-            Regex::new(r"(\w+)(?:\[\d*\])*(?: __attribute__\S+)*; +/\* +(\d+) +(\d+) \*/")?;
+        let member = Regex::new(
+            r"(\w+)(?:\[\d*\]|\)\(.*\))*(?: __attribute__\S+)*; +/\* +(\d+) +(\d+) \*/",
+        )?;
         // The members of a nested structure count only if it turns out to have no name.
         let mut scopes = vec![BTreeMap::new()];
         for line in text.lines().skip(1).map(str::trim) {

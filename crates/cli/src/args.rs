@@ -6,6 +6,8 @@ use std::time::Duration;
 use clap::{Parser, Subcommand};
 use clap_complete::Shell;
 
+use crate::check_args::CheckArgs;
+
 const AFTER_HELP: &str = "\
 Targets:
   NAME          a running guest, by name, UUID or Proxmox VMID
@@ -47,8 +49,10 @@ pub enum Command {
     Files(Holders),
     /// List a guest's sockets, in every network namespace
     Sockets(Target),
+    /// List a guest's ftrace, kprobe, tracepoint, BPF and live-patch hooks, with their owners
+    Hooks(Target),
     /// Run every check once; exit with 1 if there are findings
-    Check(Target),
+    Check(Check),
     /// Report processes, modules and findings as they appear, until stopped
     Watch(Watch),
     /// Print a guest's kernel log
@@ -101,6 +105,15 @@ pub struct Holders {
 }
 
 #[derive(clap::Args)]
+pub struct Check {
+    #[command(flatten)]
+    pub target: Target,
+
+    #[command(flatten)]
+    pub checks: CheckArgs,
+}
+
+#[derive(clap::Args)]
 pub struct Watch {
     /// Guests' names, qmp:SOCKET, libvirt:NAME, xen:NAME, pid:N, or paths [default: every running guest]
     #[arg(value_name = "TARGET", value_hint = clap::ValueHint::FilePath)]
@@ -117,6 +130,13 @@ pub struct Watch {
     /// Stop after this long
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub duration: Option<Duration>,
+
+    #[command(flatten)]
+    pub checks: CheckArgs,
+
+    /// Check registers on Xen too, where reading them pauses each vCPU for a moment
+    #[arg(long)]
+    pub registers: bool,
 }
 
 fn duration(text: &str) -> Result<Duration, String> {

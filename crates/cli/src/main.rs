@@ -1,6 +1,7 @@
 //! The `exoscope` command.
 
 mod args;
+mod check_args;
 mod commands;
 mod failure;
 mod output;
@@ -28,7 +29,8 @@ fn run(command: Command, format: Format) -> Result<Status, Failure> {
         Command::Maps(args) => commands::maps::run(&args, format),
         Command::Files(args) => commands::files::run(&args, format),
         Command::Sockets(target) => commands::sockets::run(&target, format),
-        Command::Check(target) => commands::check::run(&target, format),
+        Command::Hooks(target) => commands::hooks::run(&target, format),
+        Command::Check(args) => commands::check::run(&args, format),
         Command::Watch(args) => commands::watch::run(&args, format),
         Command::Dmesg(target) => commands::dmesg::run(&target, format),
         Command::Dump(args) => commands::dump::run(&args, format),

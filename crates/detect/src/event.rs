@@ -1,6 +1,6 @@
 use exoscope_linux::{GuestText, Module, Process};
 
-use crate::{CheckName, Finding};
+use crate::{CheckName, Finding, Hook};
 
 /// Something that a watcher saw.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +30,10 @@ pub enum Event {
     ModuleLoad(Module),
     /// A module has been removed.
     ModuleUnload(Module),
+    /// Somebody has hooked the kernel through one of its tracing mechanisms.
+    HookAttach(Hook),
+    /// A hook has been removed.
+    HookDetach(Hook),
     /// A condition has been confirmed. It is reported once.
     Finding(Finding),
     /// A finding's condition has ended.

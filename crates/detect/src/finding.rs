@@ -75,10 +75,25 @@ impl Finding {
         evidence: String,
     ) -> Self {
         let [first, second] = kernel.boot_identity();
-        let digest = Sha256::digest(format!("{first} {second} {check} {object}"));
-        let id = digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        let id = Self::id_of(format_args!("{first} {second} {check} {object}"));
         let (severity, technique) = check.meaning();
         Self { id, check, severity, technique, summary, evidence, facts: Vec::new() }
+    }
+
+    pub(crate) fn id_of(condition: fmt::Arguments<'_>) -> String {
+        let digest = Sha256::digest(condition.to_string());
+        digest[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    /// One of its facts, by name.
+    pub fn fact(&self, name: &str) -> Option<&Fact> {
+        self.facts.iter().find(|fact| fact.0 == name).map(|fact| &fact.1)
+    }
+
+    /// The identity by which an [`AllowList`](crate::AllowList) accepts it, if it has one.
+    pub fn allow_as(&self) -> Option<String> {
+        let Some(Fact::Text(identity)) = self.fact("identity") else { return None };
+        Some(identity.to_string_lossy().trim().into())
     }
 
     pub(crate) fn severity(self, severity: Severity) -> Self {

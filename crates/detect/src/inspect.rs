@@ -3,15 +3,19 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Kernel, LookError, Missing, is_alive};
+use exoscope_linux::{Kernel, LookError, Missing, WrongKernel, is_alive};
 use exoscope_memory::Source;
 
-use crate::ledger::{Ledger, Moment};
-use crate::{CheckName, Event, Finding, checks};
+use crate::checks::{self, Pace, Purpose, Setup};
+use crate::ledger::Moment;
+use crate::panel::Panel;
+use crate::{CheckName, CheckOptions, Event, Finding};
 
 /// A check looks again only while it has a suspect or a gap.
 const MAX_LOOKS: usize = 10;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(35);
+/// How long a check may take to tell a hang from a slow guest, or damage from a torn read.
+const PATIENCE: Duration = Duration::from_secs(8);
 
 /// The outcome of running every check.
 #[derive(Clone, Debug, Default)]
@@ -28,13 +32,24 @@ pub struct Report {
 }
 
 impl Report {
+    fn note_missing(&mut self, check: CheckName, missing: &Missing) {
+        // Every kernel has processes, and types for what it has, unless somebody removed them.
+        let is_optional =
+            matches!(missing, Missing::Symbol(_) | Missing::Mechanism(_) | Missing::Source(_));
+        if is_optional && check != CheckName::HiddenProcess {
+            self.warnings.push(format!("{check} is skipped: {missing}"));
+        } else {
+            self.incomplete.push((check, missing.to_string()));
+        }
+    }
+
     /// Firmware and the next boot write all over a dead kernel, and that is no intrusion.
     fn withhold_findings(&mut self) {
         const REASON: &str = "the guest's clock stands still, so it may be rebooting; \
             try again, or if it is paused, check a dump of it";
         for check in std::mem::take(&mut self.completed) {
             let mut suspects = self.findings.iter().filter(|finding| finding.check == check);
-            let Some(first) = suspects.next() else {
+            let Some(first) = suspects.next().filter(|_| !check.is_of_a_stopped_kernel()) else {
                 self.completed.push(check);
                 continue;
             };
@@ -44,50 +59,61 @@ impl Report {
                 format!("{count} unconfirmed, such as \"{}\": {REASON}", first.summary),
             ));
         }
-        self.findings.clear();
+        self.findings.retain(|finding| finding.check.is_of_a_stopped_kernel());
     }
 }
 
-/// Runs every check until what it saw is confirmed or has gone.
-pub fn inspect(source: &Source, kernel: &Kernel) -> Result<Report, LookError> {
-    let mut report = Report::default();
-    let mut events = Vec::new();
-    let mut open: Vec<_> =
-        checks::all().into_iter().map(|runner| (Ledger::new(runner.name), runner, false)).collect();
-    for number in 1..=MAX_LOOKS {
+/// Runs the chosen checks until what they saw is confirmed or has gone.
+pub fn inspect(
+    source: &Source,
+    kernel: &Kernel,
+    options: &CheckOptions,
+) -> Result<Result<Report, WrongKernel>, LookError> {
+    let reference = match checks::fit_file(source, kernel, options)? {
+        Ok(reference) => reference,
+        Err(wrong) => return Ok(Err(wrong)),
+    };
+    let mut panel =
+        Panel::new(options, &Setup { purpose: Purpose::Once, reference, may_pause: true });
+    let (mut report, mut events, start) = (Report::default(), Vec::new(), Instant::now());
+    let is_live = source.presence.is_some();
+    // Each check that is not done, with whether a look of it had no gap, and its last look in doubt.
+    let mut open: Vec<_> = (0..panel.len()).map(|seat| (seat, false, MAX_LOOKS)).collect();
+    for number in 1.. {
         let mut still_open = Vec::new();
-        for (mut ledger, mut runner, mut was_whole) in open {
-            let name = runner.name;
-            let observation = match runner.observe(source, kernel)? {
-                Ok(observation) => observation,
-                // Every kernel has processes, and types for what it has, unless somebody removed them.
-                Err(missing)
-                    if name == CheckName::HiddenProcess
-                        || !matches!(missing, Missing::Symbol(_) | Missing::Mechanism(_)) =>
-                {
-                    report.incomplete.push((name, missing.to_string()));
-                    continue;
-                }
+        for (seat, mut was_whole, mut last) in open {
+            let (name, now) = (panel.name(seat), Instant::now());
+            let shortfall = match panel.look(
+                seat,
+                source,
+                kernel,
+                Moment { now, alive_at: now },
+                &mut events,
+            )? {
+                Ok(shortfall) => shortfall,
                 Err(missing) => {
-                    report.warnings.push(format!("{name} is skipped: {missing}"));
+                    report.note_missing(name, &missing);
                     continue;
                 }
             };
             if number == 1 {
                 report
                     .warnings
-                    .extend(observation.limits.iter().map(|limit| format!("{name}: {limit}")));
+                    .extend(shortfall.limits.iter().map(|limit| format!("{name}: {limit}")));
             }
-            let gaps = observation.gaps.join("; ");
-            was_whole |= gaps.is_empty();
-            let now = Instant::now();
-            ledger.record(observation, Moment { now, alive_at: now }, &mut events);
-            if number < MAX_LOOKS && (ledger.has_open_suspects() || !was_whole) {
-                still_open.push((ledger, runner, was_whole));
+            was_whole |= shortfall.gaps.is_empty();
+            let needs_time = panel.pace(seat) == Pace::Undecided
+                || is_live && !was_whole && panel.awaits_damage(seat);
+            if needs_time && start.elapsed() < PATIENCE {
+                last = number + MAX_LOOKS;
+            }
+            if number < last && (needs_time || panel.ledger(seat).has_open_suspects() || !was_whole)
+            {
+                still_open.push((seat, was_whole, last));
             } else if was_whole {
                 report.completed.push(name);
             } else {
-                report.incomplete.push((name, gaps));
+                report.incomplete.push((name, shortfall.gaps.join("; ")));
             }
         }
         open = still_open;
@@ -96,13 +122,16 @@ pub fn inspect(source: &Source, kernel: &Kernel) -> Result<Report, LookError> {
         }
         thread::sleep(BETWEEN_LOOKS);
     }
+    panel.release_folds(None, &mut events);
     for event in events {
         if let Event::Finding(finding) = event {
             report.findings.push(finding);
         }
     }
-    if !report.findings.is_empty() && source.presence.is_some() && !is_alive(source, kernel) {
+    report.completed.sort_by_key(|&check| check as usize);
+    let needs_life = report.findings.iter().any(|finding| !finding.check.is_of_a_stopped_kernel());
+    if needs_life && is_live && !is_alive(source, kernel) {
         report.withhold_findings();
     }
-    Ok(report)
+    Ok(Ok(report))
 }

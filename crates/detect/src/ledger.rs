@@ -86,7 +86,11 @@ impl Ledger {
             let (present, absent) =
                 self.suspects.entry(suspect.id.clone()).or_insert((fresh, None));
             *absent = None;
-            if present.extend(&CONFIRMATION, moment) {
+            let is_due = match check.is_of_a_stopped_kernel() {
+                true => !std::mem::replace(&mut present.is_reported, true),
+                false => present.extend(&CONFIRMATION, moment),
+            };
+            if is_due {
                 events.push(Event::Finding(suspect));
             }
         }
@@ -100,6 +104,10 @@ impl Ledger {
                     .map(|gap| Event::Warning(format!("{check} is incomplete: {gap}"))),
             );
         }
+    }
+
+    pub fn has_reported(&self, id: &str) -> bool {
+        self.suspects.get(id).is_some_and(|(present, _)| present.is_reported)
     }
 
     /// Whether a suspect awaits another look.

@@ -3,17 +3,25 @@
 //! This crate knows no hypervisor and prints nothing. It is internal to exoscope, and its
 //! interface may change in any release.
 
+mod allow;
 mod checks;
 mod event;
 mod finding;
+mod fold;
+mod hook;
 mod inspect;
 mod ledger;
 mod name;
+mod options;
+mod panel;
 mod watcher;
 
-pub use checks::availability;
+pub use allow::{AllowList, AllowListError};
+pub use checks::{availability, hooks};
 pub use event::Event;
 pub use finding::{Fact, Finding, Severity};
+pub use hook::Hook;
 pub use inspect::{Report, inspect};
 pub use name::CheckName;
+pub use options::CheckOptions;
 pub use watcher::{WatchError, Watcher};

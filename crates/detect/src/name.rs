@@ -78,6 +78,11 @@ checks! {
 }
 
 impl CheckName {
+    /// Whether it reports a kernel that gives no sign of life, and confirms that by itself.
+    pub(crate) fn is_of_a_stopped_kernel(self) -> bool {
+        matches!(self, Self::GuestHang | Self::GuestPanic)
+    }
+
     /// The check of this name, in any letter case.
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|check| check.as_str().eq_ignore_ascii_case(name))

@@ -1,7 +1,7 @@
 use std::fmt;
 
 use exoscope_detect::WatchError;
-use exoscope_linux::{AttachError, GuestText, LookError, Missing, Unreadable};
+use exoscope_linux::{AttachError, GuestText, LookError, Missing, Unreadable, WrongKernel};
 use exoscope_sources::{OpenError, OpenErrorKind};
 
 /// The result of reading a guest.
@@ -36,6 +36,8 @@ pub enum ErrorKind {
     Refused,
     /// The caller asked for the work to stop.
     Interrupted,
+    /// The kernel's file is not the one that the guest booted.
+    WrongKernel,
 }
 
 /// An error that does not yet know its target.
@@ -172,11 +174,19 @@ impl From<Missing> for Problem {
     }
 }
 
+impl From<WrongKernel> for Problem {
+    fn from(wrong: WrongKernel) -> Self {
+        let hint = "give the vmlinuz of that very build, from the distribution's package";
+        Self::new(ErrorKind::WrongKernel, wrong, hint)
+    }
+}
+
 impl From<WatchError> for Problem {
     fn from(error: WatchError) -> Self {
         match error {
             WatchError::Attach(error) => error.into(),
             WatchError::Unreadable(error) => error.into(),
+            WatchError::WrongKernel(wrong) => wrong.into(),
             WatchError::CutOff(missing_bytes) => Self::cut_off(missing_bytes),
         }
     }

@@ -1,7 +1,7 @@
 use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
-use exoscope_detect::Report;
+use exoscope_detect::{CheckOptions, Report};
 use exoscope_linux::{
     GuestText, Kernel, LookError, Module, Process, ProcessName, Search, attach, doubt_of_life,
 };
@@ -95,11 +95,17 @@ impl Guest {
 
     /// Runs every check once. It takes longer, up to a few seconds, if it has to confirm a finding.
     pub fn check(&mut self) -> Result<Report> {
+        self.check_with(&CheckOptions::default())
+    }
+
+    /// Runs the chosen checks once.
+    pub fn check_with(&mut self, options: &CheckOptions) -> Result<Report> {
         self.opened.find_writer();
-        self.ask(|guest| {
+        let report = self.ask(|guest| {
             listing::look(&guest.opened.source, &guest.kernel, &mut ReadPlan::default(), |_| ())?;
-            Ok(Ok(exoscope_detect::inspect(&guest.opened.source, &guest.kernel)?))
-        })
+            Ok(Ok(exoscope_detect::inspect(&guest.opened.source, &guest.kernel, options)?))
+        })?;
+        report.map_err(|wrong| Problem::from(wrong).at(&self.target))
     }
 
     pub(crate) fn ask<T>(

@@ -29,6 +29,7 @@ mod extract;
 mod files;
 mod guest;
 mod holders;
+mod hooks;
 mod info;
 mod listing;
 mod log;
@@ -39,10 +40,13 @@ mod xen;
 
 pub use dump::*;
 pub use error::{Error, ErrorKind, Result};
-pub use exoscope_detect::{CheckName, Event, Fact, Finding, Report, Severity};
+pub use exoscope_detect::{
+    AllowList, AllowListError, CheckName, CheckOptions, Event, Fact, Finding, Hook, Report,
+    Severity,
+};
 pub use exoscope_linux::{
-    Endpoint, FileKind, GuestText, Module, ModuleState, Process, ProcessName, ProcessState,
-    Protocol, Socket, SocketState,
+    Endpoint, FileKind, GuestText, KernelFile, KernelFileError, Mechanism, Module, ModuleState,
+    Process, ProcessName, ProcessState, Protocol, Socket, SocketState,
 };
 pub use exoscope_sources::{Vm, vms};
 pub use extract::{Exhibit, Extraction, Part};

@@ -1,7 +1,7 @@
 use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
-use exoscope_detect::{Event, Watcher};
+use exoscope_detect::{CheckOptions, Event, Watcher};
 use exoscope_linux::GuestText;
 
 use crate::error::Problem;
@@ -16,11 +16,17 @@ pub struct WatchOptions {
     pub interval: Duration,
     /// How long a live guest may take to show a kernel at the start: a minute by default.
     pub boot_timeout: Duration,
+    /// Which checks run, and what they accept.
+    pub checks: CheckOptions,
 }
 
 impl Default for WatchOptions {
     fn default() -> Self {
-        Self { interval: Duration::from_millis(50), boot_timeout: Duration::from_secs(60) }
+        Self {
+            interval: Duration::from_millis(50),
+            boot_timeout: Duration::from_secs(60),
+            checks: CheckOptions::default(),
+        }
     }
 }
 
@@ -55,7 +61,8 @@ impl Watch {
         let (mut opened, name) = guest::open(target.as_ref())?;
         opened.find_writer();
         let interval = options.interval.min(LONGEST_INTERVAL);
-        let watcher = Watcher::new(opened.source, interval, options.boot_timeout);
+        let watcher =
+            Watcher::new(opened.source, interval, options.boot_timeout, options.checks.clone());
         Ok(Self { target: name, watcher, interval, due: Instant::now() })
     }
 

@@ -25,6 +25,9 @@ pub enum Missing {
     /// A mechanism that it does not use.
     #[error("the kernel does not use {0}")]
     Mechanism(&'static str),
+    /// What only a hypervisor can give.
+    #[error("it needs {0}")]
+    Source(&'static str),
 }
 
 /// Why a structure could not be read.

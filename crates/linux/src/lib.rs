@@ -25,13 +25,14 @@ mod spaces;
 mod system;
 mod tasks;
 mod text;
+mod vmlinuz;
 pub mod x86;
 mod xarray;
 
 pub use clock::Time;
 pub use code::{
     CodeMap, FtraceOps, FtraceState, Image, Kprobe, MappedModule, Owner, Site, SiteKind,
-    whole_pages,
+    thunk_register, whole_pages,
 };
 pub use error::{AttachError, LookError, Missing, Unreadable};
 pub use fs::{
@@ -60,3 +61,4 @@ pub use tasks::{
     ProcessName, ProcessState, ProcessTable, Sighting, TaskId, Tasks,
 };
 pub use text::GuestText;
+pub use vmlinuz::{KernelFile, KernelFileError, Reference, WrongKernel};

@@ -59,6 +59,22 @@ impl<'a> AddressSpace<'a> {
         self.read_with(|at| self.translate(at), at, into)
     }
 
+    /// Reads bytes that are read time and again, which makes it worth faulting their pages in.
+    pub fn read_often(&self, mut at: VirtAddr, mut into: &mut [u8]) -> Result<(), ReadError> {
+        if !self.view.is_mapped() {
+            return self.read(at, into);
+        }
+        while !into.is_empty() {
+            let (part, rest) =
+                into.split_at_mut(into.len().min((PAGE_SIZE - at.page_offset()) as usize));
+            if self.window(at, part.len() as u64).copy(part).is_none() {
+                self.read(at, part)?;
+            }
+            (at, into) = (at + part.len() as u64, rest);
+        }
+        Ok(())
+    }
+
     /// Reads bytes of another address space, such as a process's, in the same view.
     pub fn read_other(
         &self,

@@ -154,14 +154,41 @@ impl Window<'_> {
 
     /// Copies its first bytes, if it has that many.
     pub fn copy(self, into: &mut [u8]) -> Option<()> {
-        let (words, rest) = into.as_chunks_mut();
-        for (word, offset) in words.iter_mut().zip((0..).step_by(8)) {
+        let done = self.copy_vectors(into);
+        let (words, rest) = into[done..].as_chunks_mut();
+        for (word, offset) in words.iter_mut().zip((done as u64..).step_by(8)) {
             *word = self.load::<u64>(offset)?.to_le_bytes();
         }
-        for (byte, offset) in rest.iter_mut().zip(8 * words.len() as u64..) {
+        for (byte, offset) in rest.iter_mut().zip((done + 8 * words.len()) as u64..) {
             *byte = self.load(offset)?;
         }
         Some(())
+    }
+
+    /// Copies as much as aligned vector loads can, and says how much that is.
+    #[inline]
+    fn copy_vectors(self, into: &mut [u8]) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        type Vector = std::arch::x86_64::__m128i;
+        #[cfg(not(target_arch = "x86_64"))]
+        type Vector = u128;
+
+        let start = self.start.cast::<Vector>();
+        let count = if start.is_aligned() {
+            into.len().min(self.len as usize) / size_of::<Vector>()
+        } else {
+            0
+        };
+        for index in 0..count {
+            // SAFETY: both lie within their bounds, and the first is aligned. See `load`.
+            unsafe {
+                into.as_mut_ptr()
+                    .cast::<Vector>()
+                    .add(index)
+                    .write_unaligned(start.add(index).read_volatile())
+            };
+        }
+        count * size_of::<Vector>()
     }
 }
 

@@ -1,8 +1,9 @@
 //! Measures exoscope on real guests, against a baseline in the same run wherever there is one.
 //!
-//! Arguments choose among the groups `list`, `watch`, `cold`, `attach` and `xen`.
+//! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `attach` and `xen`.
 
 mod attach;
+mod checks;
 mod cold;
 mod list;
 mod measure;
@@ -26,9 +27,10 @@ fn main() -> Result<()> {
     }
     let how = if exoscope_lab::has_kvm() { "run under KVM" } else { "are emulated" };
     println!("Guests {how}. Times are medians, taken on the host.");
-    let groups: [(&str, Group); 5] = [
+    let groups: [(&str, Group); 6] = [
         ("list", list::run),
         ("watch", watch::run),
+        ("checks", checks::run),
         ("cold", cold::run),
         ("attach", attach::run),
         ("xen", xen::run),

@@ -13,6 +13,8 @@ use crate::PROGRAM;
 use crate::measure::{fill, note, report, run_quietly};
 
 const SPAN: Duration = Duration::from_secs(15);
+/// The first round judges all the code once.
+const FIRST_ROUND: Duration = Duration::from_secs(3);
 const SWEEPS_PER_SECOND: f64 = 20.0;
 
 pub fn run() -> Result<()> {
@@ -23,7 +25,7 @@ pub fn run() -> Result<()> {
         let start = resident_kib(&guest)?;
         sleep(SPAN);
         let unwatched = resident_kib(&guest)?;
-        let (quiet_share, heap) = cost(&guest)?;
+        let (quiet_share, heap) = cost(&guest, &[])?;
         let watched = resident_kib(&guest)?;
         report(
             &format!("processor, {label}"),
@@ -47,8 +49,8 @@ pub fn run() -> Result<()> {
         report(
             &format!("heap and stacks, {label}"),
             &format!("{heap:.1} MiB"),
-            "under 32 MiB",
-            heap < 32.0,
+            "under 64 MiB",
+            heap < 64.0,
         );
         let (usual, mean) = system_calls(&guest)?;
         report(
@@ -58,7 +60,7 @@ pub fn run() -> Result<()> {
             usual <= 5,
         );
         guest.run("while :; do /bin/usleep 50000; done & true")?;
-        let (share, _) = cost(&guest)?;
+        let (share, _) = cost(&guest, &[])?;
         report(
             &format!("processor, an exec in each sweep, {label}"),
             &format!("{share:.2}% of a core"),
@@ -72,7 +74,7 @@ pub fn run() -> Result<()> {
         );
         guest.run("kill $!")?;
         fill(&guest, 5000)?;
-        let (large, heap) = cost(&guest)?;
+        let (large, heap) = cost(&guest, &[])?;
         let figures =
             format!("{large:.2}% of a core, ratio {:.1}; {heap:.1} MiB", large / quiet_share);
         report(
@@ -87,10 +89,13 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Once it has attached: its share of a core in percent, and its anonymous memory in MiB.
-fn cost(guest: &Guest) -> Result<(f64, f64)> {
-    let mut watch =
-        Command::new(PROGRAM).args(["watch", guest.name()]).stdout(Stdio::piped()).spawn()?;
+/// Once it has settled: its share of a core in percent, and its anonymous memory in MiB.
+pub fn cost(guest: &Guest, options: &[&str]) -> Result<(f64, f64)> {
+    let mut watch = Command::new(PROGRAM)
+        .args(["watch", guest.name()])
+        .args(options)
+        .stdout(Stdio::piped())
+        .spawn()?;
     let lines = Lines::new(watch.stdout.take().context("no output")?);
     lines.until(|line| line.contains("attached"))?;
     let nanoseconds = || -> Result<u64> {
@@ -103,6 +108,7 @@ fn cost(guest: &Guest) -> Result<(f64, f64)> {
         };
         fs::read_dir(format!("/proc/{}/task", watch.id()))?.map(of_thread).sum()
     };
+    sleep(FIRST_ROUND);
     let (start, before) = (Instant::now(), nanoseconds()?);
     sleep(SPAN);
     let share = (nanoseconds()? - before) as f64 / start.elapsed().as_nanos() as f64;

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use exoscope_detect::Watcher;
+use exoscope_detect::{CheckName, CheckOptions, Watcher};
 use exoscope_lab::Kernel;
 use exoscope_lab::xen::{Config, Dom0, Domain, GuestType, Host, Release};
 use exoscope_linux::{Search, attach};
@@ -20,6 +20,8 @@ const SWEEP: Duration = Duration::from_millis(50);
 /// Until the first leases have ended, more is mapped than is read.
 const SETTLING_SECONDS: u64 = 30;
 const SPAN_SECONDS: u64 = 60;
+/// The checks whose reads are all in each sweep of the baseline, or nearly so.
+const LISTS: &str = "hidden-process,hidden-module,syscall-table,idt";
 const MIB: f64 = (1 << 20) as f64;
 /// Prints each call that maps, and makes no other stop.
 const TRACE_MAPPING: &str = "strace -f -qq --seccomp-bpf -e trace=mmap -y -o /tmp/calls";
@@ -46,6 +48,12 @@ pub fn run() -> Result<()> {
         sweeps(&dom0, &guest, &format!("{label}, as booted"))?;
         fill(&guest, 500)?;
         sweeps(&dom0, &guest, &format!("{label}, 500 processes"))?;
+        let all = steady_watch(&dom0, guest.name())?;
+        let figures = format!(
+            "{:.0} pages/s in {:.1} calls/s; {:.1} MiB stay mapped",
+            all.pages_per_second, all.calls_per_second, all.mib
+        );
+        note(&format!("steady mapping with every check, {label}"), &figures);
     }
     Ok(())
 }
@@ -60,7 +68,7 @@ fn sweeps(dom0: &Dom0, guest: &Domain<'_>, label: &str) -> Result<()> {
         format!("{:.0} µs, on demand {:.0} ms, ratio {ratio:.0}", kept * 1e6, on_demand * 1e3);
     report(&format!("list, {label}"), &figures, "at least 50", ratio >= 50.0);
 
-    let steady = steady_watch(dom0, guest.name())?;
+    let steady = steady_watch(dom0, &format!("--only {LISTS} {}", guest.name()))?;
     let share = 100.0 * steady.pages_per_second * SWEEP.as_secs_f64() / pages_per_sweep;
     let figures = format!(
         "{:.0} pages/s, on demand {:.0}: {share:.2}%",
@@ -98,7 +106,9 @@ pub fn in_dom0(target: &str, id: u32) -> Result<()> {
 /// A page counts once in a sweep, however often it is read. Sweeps this slow run checks more often
 /// than real ones do, so the least is taken.
 fn pages_per_sweep(source: Source, take_count: impl Fn() -> usize) -> Result<usize> {
-    let mut watcher = Watcher::new(source, SWEEP, Duration::ZERO);
+    let mut options = CheckOptions::default();
+    options.only = LISTS.split(',').filter_map(CheckName::from_name).collect();
+    let mut watcher = Watcher::new(source, SWEEP, Duration::ZERO, options);
     let sweep = |_| watcher.sweep(&mut Vec::new()).map(|()| take_count());
     let counts = (0..40).map(sweep).collect::<Result<Vec<_>, _>>()?;
     ensure!(!watcher.has_ended(), "the watch has ended");
@@ -116,8 +126,8 @@ struct Steady {
     mib: f64,
 }
 
-fn steady_watch(dom0: &Dom0, name: &str) -> Result<Steady> {
-    let (_watch, lines) = dom0.spawn(&format!("{TRACE_MAPPING} exoscope watch {name}"))?;
+fn steady_watch(dom0: &Dom0, words: &str) -> Result<Steady> {
+    let (_watch, lines) = dom0.spawn(&format!("{TRACE_MAPPING} exoscope watch {words}"))?;
     lines.until(|line| line.contains("attached"))?;
     std::thread::sleep(Duration::from_secs(SETTLING_SECONDS));
     let (start, before) = (Instant::now(), mapped_so_far(dom0)?);

@@ -1,13 +1,14 @@
 use exoscope::Event;
 
-use crate::args::Target;
+use crate::args;
 use crate::failure::{Failure, Status};
 use crate::output::record::Recorder;
 use crate::output::{self, Format, diagnostics, escaped};
 
-pub fn run(target: &Target, format: Format) -> Result<Status, Failure> {
-    super::on_guest(target, |guest| {
-        let report = guest.check()?;
+pub fn run(args: &args::Check, format: Format) -> Result<Status, Failure> {
+    let options = args.checks.options()?;
+    super::on_guest(&args.target, |guest| {
+        let report = guest.check_with(&options)?;
         diagnostics::warnings(&report.warnings);
         for (check, reason) in &report.incomplete {
             diagnostics::warning(&format!("{check} is incomplete: {reason}"));

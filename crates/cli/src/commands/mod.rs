@@ -6,6 +6,7 @@ pub mod doctor;
 pub mod dump;
 pub mod extract;
 pub mod files;
+pub mod hooks;
 pub mod info;
 pub mod maps;
 pub mod modules;

@@ -47,6 +47,8 @@ pub fn run(args: &args::Watch, format: Format) -> Result<Status, Failure> {
     let mut options = WatchOptions::default();
     options.interval = args.interval.unwrap_or(options.interval);
     options.boot_timeout = args.boot_timeout.unwrap_or(options.boot_timeout);
+    options.checks = args.checks.options()?;
+    options.checks.may_pause = args.registers;
     let (watches, status) = open_all(&args.targets, &options)?;
 
     // A second signal ends the program even if its output is blocked.

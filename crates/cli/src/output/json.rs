@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::io;
 use std::time::SystemTime;
 
-use exoscope::{Fact, Finding, GuestText, Module, Process};
+use exoscope::{Fact, Finding, GuestText, Hook, Module, Process};
 use serde_json::{Value, json};
 
 use super::units;
@@ -86,6 +86,17 @@ pub fn module(module: &Module) -> Value {
         "state": module.state.to_string(),
         "base": address(module.base),
         "address": address(module.address),
+    })
+}
+
+pub fn hook(hook: &Hook) -> Value {
+    json!({
+        "mechanism": hook.mechanism.to_string(),
+        "site": text(&hook.site),
+        "owner": text(&hook.owner),
+        "handler": text(&hook.handler),
+        "redirects": hook.redirects,
+        "identity": text(&hook.identity),
     })
 }
 

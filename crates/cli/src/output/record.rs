@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use anstyle::Style;
-use exoscope::{Event, Process};
+use exoscope::{Event, Finding, Hook, Process};
 use serde_json::{Value, json};
 
 use super::diagnostics::{BOLD, RED, YELLOW};
@@ -81,18 +81,21 @@ fn render(event: &Event) -> Option<Rendered> {
         Event::ModuleUnload(module) => {
             plain("module-unload", json::module(module), module.name.to_string())
         }
+        Event::HookAttach(hook) => plain("hook-attach", json::hook(hook), describe_hook(hook)),
+        Event::HookDetach(hook) => plain("hook-detach", json::hook(hook), describe_hook(hook)),
         Event::Finding(finding) => Rendered {
             kind: "finding",
             style: RED,
             fields: json::finding(finding),
             words: format!(
-                "{RED}{} ({}){RED:#}: {}\n    evidence: {}\n    id {}, technique {}",
+                "{RED}{} ({}){RED:#}: {}\n    evidence: {}\n    id {}, technique {}{}",
                 finding.check,
                 finding.severity,
                 finding.summary,
                 finding.evidence,
                 finding.id,
-                finding.technique
+                finding.technique,
+                allow_line(finding)
             ),
         },
         Event::Cleared { id, check, .. } => plain(
@@ -131,4 +134,19 @@ fn describe(process: &Process) -> String {
         Some(command) => format!("{line}  {command}"),
         None => line,
     }
+}
+
+fn describe_hook(hook: &Hook) -> String {
+    let effect = if hook.redirects { "redirects" } else { "observes" };
+    format!("{} {effect} {} through {} ({})", hook.owner, hook.site, hook.mechanism, hook.handler)
+}
+
+fn allow_line(finding: &Finding) -> String {
+    let line = |identity| {
+        format!(
+            "\n    if it is yours, add this line to an --allow file: {} {identity}",
+            finding.check
+        )
+    };
+    finding.allow_as().map(line).unwrap_or_default()
 }

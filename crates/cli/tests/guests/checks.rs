@@ -29,7 +29,7 @@ fn each_mark_is_found_and_cleared(kernel: Kernel) -> Result {
         "__x64_sys_ni_syscall",
         "asm_exc_overflow",
     ])?;
-    let mut scene = Scene { guest: &guest, memory, watching: Watching::attached(guest.name())? };
+    let mut scene = Scene { guest: &guest, memory, watching: crate::kernel::watch(&guest, &[])? };
     scene.hidden_processes()?;
     scene.hidden_modules()?;
     scene.redirected_system_calls()?;
@@ -47,7 +47,7 @@ impl Scene<'_> {
     /// Expects one finding with these fields, from the watch and from a cold check, and undoes it.
     #[track_caller]
     fn expect(&mut self, edit: Edit, fields: Value) -> Result {
-        let cold = run("check --json", self.guest.name());
+        let cold = run("check --json --skip kernel-text", self.guest.name());
         assert_eq!(
             (cold.status, cold.rows().len(), cold.stderr.as_str()),
             (Some(1), 1, ""),
@@ -108,16 +108,13 @@ impl Scene<'_> {
         let edit = self.memory.hide_module("nls_utf8", &[ModuleTable::List, ModuleTable::Sysfs])?;
         self.expect(edit, fields("the module list and sysfs"))?;
 
-        // Only a watcher that saw it before knows of a module that is in no table.
+        // One that is in no table is found by its memory.
         self.guest.run("rmmod dummy nls_cp850 nls_cp852")?;
         let edit = self.memory.hide_module(
             "nls_utf8",
             &[ModuleTable::List, ModuleTable::Sysfs, ModuleTable::AddressTree],
         )?;
-        self.expect_from_watch(
-            edit,
-            &fields("the module list, sysfs and the module address tree"),
-        )?;
+        self.expect(edit, fields("the module list, sysfs and the module address tree"))?;
 
         // `/proc/modules` leaves out a module whose state is MODULE_STATE_UNFORMED.
         let state = self.memory.module("nls_utf8")? + self.memory.offset("module", "state")?;

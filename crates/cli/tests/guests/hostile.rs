@@ -32,7 +32,13 @@ fn a_broken_task_list_costs_a_warning_and_no_row() -> Result {
         assert!(
             [first, last].iter().all(|pid| listing.rows().iter().any(|row| row["pid"] == *pid))
         );
-        run("check", guest.name()).assert_error("may not be clean");
+        // An image may have caught the kernel in the middle of a change. A running guest has no such excuse.
+        if next == link {
+            run("check", guest.dump_elf()?).assert_error("may not be clean");
+            let rows = run("check --json --only hidden-process", guest.name()).rows();
+            assert_eq!(json!([rows.len(), rows[0]["severity"]]), json!([1, "medium"]));
+            assert!(rows[0]["evidence"].as_str().unwrap().contains("the task list cannot be read"));
+        }
 
         let names = exoscope::Guest::open(guest.name())?.process_names()?;
         assert_eq!((names.warnings.len(), names.rows[0].pid), (1, 1));
@@ -43,6 +49,7 @@ fn a_broken_task_list_costs_a_warning_and_no_row() -> Result {
     let mut watching = Watching::attached(guest.name())?;
     memory.write(&[(link + 8, 0)])?;
     watching.stderr.until(|line| line.contains("hidden-process is incomplete"))?;
+    watching.next_where("finding", |finding| finding["check"] == "hidden-process")?;
     watching.sync(&guest)?;
     assert!(watching.of_kind("process-exit").iter().all(|record| record["pid"] != last));
     Ok(())

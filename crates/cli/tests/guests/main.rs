@@ -9,6 +9,7 @@ mod dom0;
 mod dump;
 mod host;
 mod hostile;
+mod kernel;
 mod listings;
 mod oracle;
 mod reboots;

@@ -1,3 +1,4 @@
+use exoscope::CheckName::{HiddenModule, HiddenProcess, Idt, SyscallTable};
 use exoscope::{Event, Process, Watch, WatchOptions};
 use exoscope_lab::{Kernel, MODULES, Machine, Ram};
 
@@ -7,11 +8,12 @@ const NAMES: [&str; 6] = ["init", "workload", "storm", "true", "insmod", "rmmod"
 const COMMANDS: [&str; 5] =
     ["/bin/busybox sh /init", "workload storm", "true", "insmod /modules/", "rmmod nls_"];
 
-/// Every sweep runs every check.
+/// Every sweep runs every check that compares lists.
 fn weather(kernel: Kernel, ram: Ram, sweeps: u32) -> Result {
     let guest = Machine { cpus: 2, ram, ..Machine::new(kernel) }.boot()?;
     let mut options = WatchOptions::default();
     options.interval = std::time::Duration::ZERO;
+    options.checks.only = vec![HiddenProcess, HiddenModule, SyscallTable, Idt];
     let mut watch = Watch::open(guest.name(), &options)?;
     while !watch.sweep()?.iter().any(|event| matches!(event, Event::Attached { .. })) {}
     guest.run("echo 4000000 >/proc/sys/kernel/pid_max; workload storm & workload storm & true")?;
@@ -42,7 +44,8 @@ fn weather(kernel: Kernel, ram: Ram, sweeps: u32) -> Result {
         }
         done += 1;
         if done % 2000 == 0 {
-            for words in ["ps --threads", "modules", "check"] {
+            let check = if done % 20_000 == 0 { "check" } else { "check --skip kernel-text" };
+            for words in ["ps --threads", "modules", check] {
                 run(&format!("{words} --json"), guest.name()).clean_rows();
             }
         }

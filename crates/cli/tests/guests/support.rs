@@ -58,8 +58,12 @@ impl Outcome {
     /// The rows of a run that had nothing to warn of.
     #[track_caller]
     pub fn clean_rows(&self) -> Vec<Value> {
-        assert_eq!((self.status, self.stderr.as_str()), (Some(0), ""), "{}", self.stdout);
+        assert_eq!((self.status, self.warnings()), (Some(0), Vec::new()), "{}", self.stdout);
         self.rows()
+    }
+
+    pub fn warnings(&self) -> Vec<&str> {
+        self.stderr.lines().filter(|line| !is_limit_of_source(line)).collect()
     }
 
     #[track_caller]
@@ -70,6 +74,12 @@ impl Outcome {
         assert!(error.contains(cause), "no {cause:?} in {self:?}");
         assert!(self.stderr.contains("\nhint: "), "{self:?}");
     }
+}
+
+/// What `check` and `watch` say of each image, and of each guest that has no monitor.
+fn is_limit_of_source(line: &str) -> bool {
+    line.ends_with("guest-hang is skipped: it needs a running guest")
+        || line.ends_with("so only the kernel's copies are checked")
 }
 
 /// Runs `exoscope WORDS TARGET`.
@@ -167,7 +177,8 @@ impl Watching {
     pub fn end(&mut self) -> Result<(Option<i32>, Vec<String>)> {
         let rest = self.lines.rest()?;
         self.seen.extend(rest.iter().map(|line| serde_json::from_str::<Value>(line).expect(line)));
-        Ok((self.child.wait()?.code(), self.stderr.rest()?))
+        let warnings = self.stderr.rest()?.into_iter().filter(|line| !is_limit_of_source(line));
+        Ok((self.child.wait()?.code(), warnings.collect()))
     }
 
     /// Presses Ctrl-C, and expects a quiet end.
@@ -184,4 +195,9 @@ impl Drop for Watching {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+/// Whether a record has all these fields.
+pub fn has(record: &Value, fields: &Value) -> bool {
+    fields.as_object().unwrap().iter().all(|(name, value)| &record[name] == value)
 }

@@ -42,7 +42,7 @@ fn a_list_that_is_spliced_onto_another(
     assert_eq!(listing.rows()[0]["pid"], 1, "{listing:?}");
     assert!(!listing.stderr.contains("is missing from"), "{listing:?}");
     assert!(check.stderr.contains("the child lists cannot be read to the end"), "{check:?}");
-    assert_eq!((check.status, check.stdout.as_str()), (Some(2), ""));
+    assert_eq!(Vec::from_iter(check.rows().iter().map(|row| row["severity"].clone())), ["medium"]);
     Ok(())
 }
 
@@ -155,7 +155,10 @@ fn no_hidden_process_is_taken_for_a_torn_look() -> Result {
     let check = run("check --json", guest.name());
     memory.undo(edit)?;
     assert!(check.stderr.contains("the child lists cannot be read to the end"), "{check:?}");
-    assert_eq!(Vec::from_iter(check.rows().iter().map(|row| row["pid"].clone())), [pid]);
+    assert_eq!(
+        Vec::from_iter(check.rows().iter().filter_map(|row| row["pid"].as_u64())),
+        [u64::from(pid)]
+    );
 
     // A new program does not make it a stranger that one look could have invented.
     memory.write(&[(execs, memory.read(execs)? + 1)])?;

@@ -4,7 +4,7 @@ use exoscope_linux::{Look, Module, ModuleSighting, ModuleTable, Unreadable};
 use exoscope_memory::VirtAddr;
 use foldhash::HashSet;
 
-use super::{Check, Observation, gaps, series};
+use super::{Check, Observation, gaps, left_out, series};
 use crate::{CheckName, Finding};
 
 #[derive(Default)]
@@ -28,12 +28,10 @@ impl Check for HiddenModule {
             let missing = census.missing_from(sighting);
             (!missing.is_empty()).then(|| hidden(look, sighting, &missing))
         });
-        let limits =
-            census.absent.iter().map(|(table, missing)| format!("{table} is left out: {missing}"));
         Ok(Observation {
             suspects: suspects.collect(),
             gaps: gaps(&census.damage),
-            limits: limits.collect(),
+            limits: left_out(&census.absent),
         })
     }
 }

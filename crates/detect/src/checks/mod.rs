@@ -1,33 +1,105 @@
 //! A file for each check. A check says what one look shows; confirming that is the ledger's job.
 
+mod cpu_state;
+mod credentials;
+mod function_pointer;
+mod guest_hang;
+mod guest_panic;
+mod helper_path;
 mod hidden_module;
 mod hidden_process;
 mod idt;
+mod kernel_rodata;
+mod kernel_text;
+mod patrol;
 mod places;
+mod runner;
 mod syscall_table;
+mod tracing_hook;
+mod unowned_code;
 mod user;
 
 use std::fmt::Display;
+use std::time::Duration;
 
-use exoscope_linux::{Damage, Kernel, Look, LookError, Missing, Unreadable};
+use exoscope_linux::{
+    Damage, Kernel, Look, LookError, Missing, Reference, Unreadable, WrongKernel,
+};
 use exoscope_memory::{ReadPlan, Source};
 
-use crate::{CheckName, Finding};
+pub(crate) use self::runner::Runner;
+pub use self::tracing_hook::hooks;
+use crate::{CheckName, CheckOptions, Event, Finding};
 
-pub(crate) fn all() -> Vec<Runner> {
+pub(crate) fn all(setup: &Setup) -> Vec<Runner> {
     let mut all = vec![
         Runner::new::<hidden_process::HiddenProcess>(CheckName::HiddenProcess),
         Runner::new::<hidden_module::HiddenModule>(CheckName::HiddenModule),
         Runner::new::<syscall_table::SyscallTables>(CheckName::SyscallTable),
         Runner::new::<idt::IdtGates>(CheckName::Idt),
+        Runner::of(CheckName::KernelText, kernel_text::KernelText::new(setup)),
+        Runner::of(CheckName::KernelRodata, kernel_rodata::KernelRodata::new(setup)),
+        Runner::of(CheckName::CpuState, cpu_state::CpuState::new(setup)),
+        Runner::new::<function_pointer::FunctionPointers>(CheckName::FunctionPointer),
+        Runner::new::<tracing_hook::TracingHooks>(CheckName::TracingHook),
+        Runner::of(CheckName::UnownedCode, unowned_code::UnownedCode::new(setup)),
+        Runner::new::<credentials::TaskCredentials>(CheckName::Credentials),
+        Runner::new::<helper_path::HelperPaths>(CheckName::HelperPath),
     ];
     all.extend(user::all());
+    all.push(Runner::new::<guest_hang::GuestHang>(CheckName::GuestHang));
+    all.push(Runner::new::<guest_panic::GuestPanic>(CheckName::GuestPanic));
     all
+}
+
+/// What a check is told before its first look.
+pub(crate) struct Setup {
+    pub purpose: Purpose,
+    pub reference: Option<Reference>,
+    /// Whether it may read registers where that pauses a vCPU.
+    pub may_pause: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Only to learn whether it can run.
+    Probe,
+    /// To cover all its ground at once.
+    Once,
+    /// To cover it once in this period, from a baseline.
+    Watch(Duration),
+}
+
+/// When a check wants its next look.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pace {
+    Periodic,
+    /// It spreads its work by itself, or has next to none.
+    EverySweep,
+    /// It cannot yet say what it has seen.
+    Undecided,
 }
 
 /// A check, which may remember what it saw in earlier looks at the same boot.
 trait Check: Send {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable>;
+
+    /// Notes how things stand, before a watch says that it has attached.
+    fn take_baseline(&mut self, _: &Look<'_>) {}
+
+    /// Asks the hypervisor for what the next look needs.
+    fn ask(&mut self, _: &Source, _: &Kernel) -> Result<(), Missing> {
+        Ok(())
+    }
+
+    fn pace(&self) -> Pace {
+        Pace::Periodic
+    }
+
+    /// What it has seen happen that is no finding.
+    fn take_events(&mut self) -> Vec<Event> {
+        Vec::new()
+    }
 }
 
 /// What one look showed.
@@ -41,43 +113,34 @@ pub(crate) struct Observation {
     pub limits: Vec<String>,
 }
 
-/// A check, with the plan of its reads.
-pub(crate) struct Runner {
-    pub name: CheckName,
-    check: Box<dyn Check>,
-    plan: ReadPlan,
-}
-
-impl Runner {
-    fn new<C: Check + Default + 'static>(name: CheckName) -> Self {
-        Self { name, check: Box::new(C::default()), plan: ReadPlan::default() }
-    }
-
-    /// Takes a fresh look. The inner error is what this kernel lacks for the check.
-    pub fn observe(
-        &mut self,
-        source: &Source,
-        kernel: &Kernel,
-    ) -> Result<Result<Observation, Missing>, LookError> {
-        Ok(match kernel.look(source, &mut self.plan, |look| self.check.run(look))? {
-            Ok(observation) => Ok(observation),
-            Err(Unreadable::Memory(error)) => {
-                Ok(Observation { gaps: vec![error.to_string()], ..Observation::default() })
-            }
-            Err(Unreadable::Missing(missing)) => Err(missing),
-        })
-    }
-}
-
 /// Each check, with what this kernel lacks for it.
 pub fn availability(
     source: &Source,
     kernel: &Kernel,
 ) -> Result<Vec<(CheckName, Option<Missing>)>, LookError> {
-    all()
+    all(&Setup { purpose: Purpose::Probe, reference: None, may_pause: false })
         .into_iter()
         .map(|mut runner| Ok((runner.name, runner.observe(source, kernel)?.err())))
         .collect()
+}
+
+/// The kernel's file, if there is one, moved to where this kernel lies.
+pub(crate) fn fit_file(
+    source: &Source,
+    kernel: &Kernel,
+    options: &CheckOptions,
+) -> Result<Result<Option<Reference>, WrongKernel>, LookError> {
+    let fit = |look: &Look<'_>| options.kernel.as_ref().map(|file| file.fit(look)).transpose();
+    kernel.look(source, &mut ReadPlan::default(), fit)
+}
+
+/// A time near this one, which a guest cannot predict.
+pub(crate) fn around(period: Duration) -> Duration {
+    period.mul_f64(0.87 + 0.26 * fastrand::f64())
+}
+
+fn left_out(missing: &[(impl Display, Missing)]) -> Vec<String> {
+    missing.iter().map(|(record, missing)| format!("{record} is left out: {missing}")).collect()
 }
 
 fn gaps(damage: &[(impl Display, Damage)]) -> Vec<String> {

@@ -2,8 +2,10 @@
 
 use std::cell::OnceCell;
 
-use exoscope_linux::{CodeMap, Look, Owner, Symbol};
+use exoscope_linux::{CodeMap, Look, MappedModule, Module, Owner, RegionKind, Symbol};
 use exoscope_memory::VirtAddr;
+
+use super::gaps;
 
 pub(super) struct Places<'l, 'a> {
     pub look: &'l Look<'a>,
@@ -24,16 +26,61 @@ impl<'l, 'a> Places<'l, 'a> {
         {
             Some(symbol) if symbol.address == at => symbol.name.to_string(),
             Some(symbol) => format!("{}+{:#x}", symbol.name, at - symbol.address),
-            None => self
-                .in_module(at)
-                .unwrap_or("memory that neither the kernel nor a module owns".into()),
+            None => self.outside_kernel(at),
         }
     }
 
-    fn in_module(&self, at: VirtAddr) -> Option<String> {
-        let map = self.map.get_or_init(|| self.look.code_map().unwrap_or_default());
-        let Owner::Module(index, _) = map.owner(at)? else { return None };
-        let module = &map.modules[index].module;
-        Some(format!("module {}+{:#x}", module.name, at - VirtAddr(module.base)))
+    pub fn map(&self) -> &CodeMap {
+        self.map.get_or_init(|| self.look.code_map().unwrap_or_default())
+    }
+
+    /// Most addresses are the kernel's own, which takes no map to tell.
+    pub fn owner(&self, at: VirtAddr) -> Option<Owner> {
+        match self.look.kernel.image() {
+            Ok(image) if image.whole.contains(&at) => Some(Owner::Kernel(image.region(at))),
+            Ok(image) if at < image.whole.start => None,
+            _ => self.map().owner(at),
+        }
+    }
+
+    /// The module whose memory this is.
+    pub fn module(&self, at: VirtAddr) -> Option<&MappedModule> {
+        let Owner::Module(index, _) = self.owner(at)? else { return None };
+        Some(&self.map().modules[index])
+    }
+
+    /// What tells a module's file from any other, in every boot.
+    pub fn identity(&self, module: &MappedModule) -> String {
+        let id = self.look.modules().ok().and_then(|all| all.build_id(&module.memory));
+        format!("module {} {}", module.module.name, id.as_deref().unwrap_or("without a build id"))
+    }
+
+    /// Whether `user` may name what lies in `owner`.
+    pub fn is_linked(&self, user: &Module, owner: &Module) -> bool {
+        user.address == owner.address
+            || self.look.modules().is_ok_and(|all| all.uses(user, owner) || all.is_live_patch(user))
+    }
+
+    /// The records of owners that could not be read, if any was needed.
+    pub fn gaps(&self) -> Vec<String> {
+        self.map.get().map(|map| gaps(&map.damage)).unwrap_or_default()
+    }
+
+    fn outside_kernel(&self, at: VirtAddr) -> String {
+        match self.owner(at) {
+            Some(Owner::Module(index, kind)) => {
+                let module = &self.map().modules[index].module;
+                match kind {
+                    RegionKind::Text => {
+                        format!("module {}+{:#x}", module.name, at - VirtAddr(module.base))
+                    }
+                    _ => format!("the data of module {}", module.name),
+                }
+            }
+            Some(Owner::Bpf(name)) => self.look.bpf_name(name).to_string(),
+            Some(Owner::Ftrace) => "a trampoline of ftrace's".into(),
+            Some(Owner::Kprobes) => "a page of the kprobes'".into(),
+            _ => "memory that neither the kernel nor a module owns".into(),
+        }
     }
 }

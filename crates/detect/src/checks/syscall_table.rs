@@ -113,7 +113,7 @@ impl Table {
     }
 }
 
-fn function_name(number: usize) -> Option<String> {
+pub(super) fn function_name(number: usize) -> Option<String> {
     Some(format!("__x64_sys_{}", syscall_function(syscall_name(number)?)?))
 }
 

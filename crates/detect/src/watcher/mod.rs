@@ -11,13 +11,13 @@ mod waiting;
 
 use std::time::Duration;
 
-use exoscope_linux::{AttachError, Kernel, LookError, Missing, Unreadable};
+use exoscope_linux::{AttachError, Kernel, LookError, Missing, Unreadable, WrongKernel};
 use exoscope_memory::{Run, Source, SourceLost};
 
 use self::away::{Away, Return, SHUT_DOWN};
 use self::session::Session;
 use self::waiting::Waiting;
-use crate::Event;
+use crate::{CheckOptions, Event};
 
 /// Why a guest cannot be watched.
 #[derive(Debug, thiserror::Error)]
@@ -31,6 +31,9 @@ pub enum WatchError {
     /// The image lacks this many bytes of the guest's RAM.
     #[error("it is cut off")]
     CutOff(u64),
+    /// The kernel's file is another kernel's.
+    #[error(transparent)]
+    WrongKernel(WrongKernel),
 }
 
 /// What ends a session.
@@ -61,6 +64,8 @@ impl From<Missing> for Interruption {
 pub struct Watcher {
     source: Source,
     interval: Duration,
+    options: CheckOptions,
+    has_attached: bool,
     state: State,
     /// The boot whose machine has ended, until it is known whether it goes on.
     shelved: Option<Box<Session>>,
@@ -75,8 +80,14 @@ enum State {
 
 impl Watcher {
     /// A watcher that will be swept every `interval`, and gives a guest `patience` to boot.
-    pub fn new(source: Source, interval: Duration, patience: Duration) -> Self {
-        Self { source, interval, state: State::Waiting(Waiting::first(patience)), shelved: None }
+    pub fn new(
+        source: Source,
+        interval: Duration,
+        patience: Duration,
+        options: CheckOptions,
+    ) -> Self {
+        let state = State::Waiting(Waiting::first(patience));
+        Self { source, interval, options, has_attached: false, state, shelved: None }
     }
 
     /// What it reads now.
@@ -167,7 +178,16 @@ impl Watcher {
             return Ok(session.resume(kernel));
         }
         self.close_shelved(events);
-        Ok(Box::new(Session::start(&self.source, kernel, self.interval, events)?))
+        let session = Session::start(
+            &self.source,
+            kernel,
+            self.interval,
+            &self.options,
+            !self.has_attached,
+            events,
+        )?;
+        self.has_attached = true;
+        Ok(Box::new(session))
     }
 
     fn close_shelved(&mut self, events: &mut Vec<Event>) {

@@ -2,42 +2,48 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Kernel, LookError};
+use exoscope_linux::{Kernel, LookError, Reference};
 use exoscope_memory::Source;
 
-use crate::Event;
-use crate::checks::{self, Runner};
-use crate::ledger::{Ledger, Moment};
+use crate::checks::{Pace, Purpose, Setup, around};
+use crate::ledger::Moment;
+use crate::panel::Panel;
+use crate::{CheckOptions, Event};
 
-/// On average a check runs once in this many sweeps, or once in this time if that is sooner.
-const SWEEPS_PER_RUN: u32 = 16;
-const LONGEST_PERIOD: Duration = Duration::from_millis(800);
+/// On average a check runs once in this many sweeps, or once in this time if that is sooner. With
+/// its scatter and its confirmation, that reports a change within two seconds.
+const SWEEPS_PER_RUN: u32 = 30;
+const LONGEST_PERIOD: Duration = Duration::from_millis(1450);
 
 pub(super) struct Schedule {
     period: Duration,
-    entries: Vec<Entry>,
-}
-
-struct Entry {
-    runner: Runner,
-    ledger: Ledger,
-    /// Nothing until its first run.
-    due: Option<Instant>,
-    is_skipped: bool,
+    panel: Panel,
+    /// Each check that is not skipped, and whether it can wait for the next round.
+    entries: Vec<(usize, bool)>,
+    /// Checks that run together find each other's reads in the processor's cache.
+    next_round: Option<Instant>,
 }
 
 impl Schedule {
-    pub fn new(interval: Duration) -> Self {
-        let entry = |runner: Runner| Entry {
-            ledger: Ledger::new(runner.name),
-            runner,
-            due: None,
-            is_skipped: false,
-        };
-        Self {
-            period: interval.saturating_mul(SWEEPS_PER_RUN).min(LONGEST_PERIOD),
-            entries: checks::all().into_iter().map(entry).collect(),
-        }
+    /// Takes the checks' baselines.
+    pub fn start(
+        source: &Source,
+        kernel: &Kernel,
+        interval: Duration,
+        options: &CheckOptions,
+        reference: Option<Reference>,
+    ) -> Result<Self, LookError> {
+        let period = interval.saturating_mul(SWEEPS_PER_RUN).min(LONGEST_PERIOD);
+        let setup =
+            Setup { purpose: Purpose::Watch(period), reference, may_pause: options.may_pause };
+        let mut panel = Panel::new(options, &setup);
+        panel.take_baseline(source, kernel)?;
+        Ok(Self {
+            period,
+            entries: (0..panel.len()).map(|seat| (seat, false)).collect(),
+            panel,
+            next_round: None,
+        })
     }
 
     pub fn run_due(
@@ -47,40 +53,40 @@ impl Schedule {
         moment: Moment,
         events: &mut Vec<Event>,
     ) -> Result<(), LookError> {
-        for entry in self
-            .entries
-            .iter_mut()
-            .filter(|entry| !entry.is_skipped && entry.due <= Some(moment.now))
+        let (is_first, is_round) = (self.next_round.is_none(), self.next_round <= Some(moment.now));
+        if is_round {
+            self.next_round = Some(moment.now + around(self.period));
+        }
+        let (panel, mut skipped) = (&mut self.panel, Vec::new());
+        for (seat, can_wait) in
+            self.entries.iter_mut().filter(|(_, can_wait)| is_round || !can_wait)
         {
-            let name = entry.runner.name;
-            match entry.runner.observe(source, kernel)? {
-                Ok(observation) => {
-                    if entry.due.is_none() {
-                        events.extend(
-                            observation
-                                .limits
-                                .iter()
-                                .map(|limit| Event::Warning(format!("{name}: {limit}"))),
-                        );
-                    }
-                    entry.ledger.record(observation, moment, events);
+            let name = panel.name(*seat);
+            match panel.look(*seat, source, kernel, moment, events)? {
+                Ok(shortfall) if is_first => {
+                    events.extend(
+                        shortfall
+                            .limits
+                            .iter()
+                            .map(|limit| Event::Warning(format!("{name}: {limit}"))),
+                    );
                 }
+                Ok(_) => {}
                 Err(missing) => {
                     events.push(Event::Warning(format!("{name} is skipped: {missing}")));
-                    entry.is_skipped = true;
+                    skipped.push(*seat);
                 }
             }
-            let wait = if entry.ledger.is_in_doubt() {
-                Duration::ZERO
-            } else {
-                self.period.mul_f64(0.5 + fastrand::f64())
-            };
-            entry.due = Some(moment.now + wait);
+            *can_wait = panel.pace(*seat) == Pace::Periodic
+                && !panel.ledger(*seat).is_in_doubt()
+                && !panel.awaits_damage(*seat);
         }
+        self.entries.retain(|(seat, _)| !skipped.contains(seat));
+        panel.release_folds(Some(moment.now), events);
         Ok(())
     }
 
     pub fn close(self, events: &mut Vec<Event>) {
-        self.entries.into_iter().for_each(|entry| entry.ledger.close(events));
+        self.panel.close(events);
     }
 }

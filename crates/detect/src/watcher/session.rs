@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 use exoscope_linux::{Kernel, Unreadable, doubt_of_life};
 use exoscope_memory::{ReadPlan, Source};
 
-use super::Interruption;
 use super::lull::Lull;
 use super::modules::ModuleTracker;
 use super::processes::ProcessTracker;
 use super::pulse::Pulse;
 use super::schedule::Schedule;
-use crate::Event;
+use super::{Interruption, WatchError};
+use crate::checks::fit_file;
 use crate::ledger::Moment;
+use crate::{CheckOptions, Event};
 
 pub(super) struct Session {
     kernel: Kernel,
@@ -33,8 +34,23 @@ impl Session {
         source: &Source,
         kernel: Kernel,
         interval: Duration,
+        options: &CheckOptions,
+        is_first: bool,
         events: &mut Vec<Event>,
     ) -> Result<Self, Interruption> {
+        let reference = match fit_file(source, &kernel, options)? {
+            Ok(reference) => reference,
+            Err(wrong) if is_first => {
+                return Err(Interruption::Failed(WatchError::WrongKernel(wrong)));
+            }
+            Err(wrong) => {
+                events.push(Event::Warning(format!(
+                    "this boot is not compared with the kernel's file: {wrong}"
+                )));
+                None
+            }
+        };
+        let schedule = Schedule::start(source, &kernel, interval, options, reference)?;
         let (mut processes, mut modules) = (ProcessTracker::default(), ModuleTracker::default());
         let (release, ticks, has_processes, has_modules) =
             kernel.look(source, &mut ReadPlan::default(), |look| {
@@ -43,8 +59,7 @@ impl Session {
                 (look.release(), look.ticks(), has_processes, has_modules)
             })?;
         has_processes?;
-        let ticks =
-            ticks.map_err(|error| Interruption::Failed(super::WatchError::Unreadable(error)))?;
+        let ticks = ticks.map_err(|error| Interruption::Failed(WatchError::Unreadable(error)))?;
 
         events.extend(
             kernel
@@ -72,7 +87,7 @@ impl Session {
             lull: Lull::new(Instant::now()),
             processes,
             modules,
-            schedule: Schedule::new(interval),
+            schedule,
         })
     }
 

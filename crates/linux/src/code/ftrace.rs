@@ -202,6 +202,16 @@ impl Look<'_> {
         read().unwrap_or_default()
     }
 
+    /// The addresses by which ftrace's users and the kprobes excuse a change of code.
+    pub fn hook_records(&self) -> Vec<VirtAddr> {
+        let ops =
+            self.ftrace_ops().into_iter().flat_map(|walk| walk.items).map(|ops| ops.trampoline.0);
+        let direct =
+            self.ftrace_direct().into_iter().flat_map(|walk| walk.items).map(|(_, target)| target);
+        let probes = self.kprobes().into_iter().flat_map(|walk| walk.items).map(|probe| probe.site);
+        ops.chain(direct).chain(probes).collect()
+    }
+
     fn read_ops(&self, layout: &OpsLayout, ops: VirtAddr) -> Result<FtraceOps, ReadError> {
         let (called, saved) =
             (self.pointer(ops, layout.handler)?, self.pointer(ops, layout.saved_handler)?);

@@ -15,10 +15,11 @@ use exoscope_memory::{CHUNK_SIZE, PAGE_SIZE, VirtAddr};
 pub use self::ftrace::{FtraceOps, FtraceState};
 pub use self::kprobes::Kprobe;
 pub use self::owners::{CodeMap, MappedModule, Owner};
+pub(crate) use self::sites::listed_sites;
 pub use self::sites::{Site, SiteKind};
 use crate::kernel::Layout;
 use crate::locate::IMAGE;
-use crate::{Kernel, Missing};
+use crate::{Kernel, Missing, RegionKind};
 
 /// `MODULES_END`, but for a kernel that is built to debug its fixed mappings.
 const MODULES_END: VirtAddr = VirtAddr(0xffff_ffff_ff00_0000);
@@ -59,6 +60,17 @@ impl Layout for Image {
     }
 }
 
+impl Image {
+    /// What lies at an address in it.
+    pub fn region(&self, at: VirtAddr) -> RegionKind {
+        match at {
+            _ if self.text.contains(&at) => RegionKind::Text,
+            _ if self.rodata.contains(&at) => RegionKind::ReadOnly,
+            _ => RegionKind::Data,
+        }
+    }
+}
+
 impl Kernel {
     /// The parts of its image.
     pub fn image(&self) -> Result<&Image, Missing> {
@@ -70,4 +82,13 @@ impl Kernel {
 pub fn whole_pages(range: &Range<VirtAddr>) -> Range<VirtAddr> {
     let end = range.end + (PAGE_SIZE - 1);
     range.start - range.start.page_offset()..end - end.page_offset()
+}
+
+/// The number of the register that this code jumps to, if it is a thunk that does nothing else.
+pub fn thunk_register(code: &[u8]) -> Option<u8> {
+    match *code {
+        [0xff, register @ 0xe0..=0xe7, 0xcc, ..] => Some(register & 7),
+        [0x41, 0xff, register @ 0xe0..=0xe7, 0xcc, ..] => Some(8 + (register & 7)),
+        _ => None,
+    }
 }

@@ -70,31 +70,34 @@ impl Table {
         }))
     }
 
+    /// Where its entries start in a module, and how many there are.
+    fn of_module(&self, look: &Look<'_>, module: &Module) -> Result<(VirtAddr, u64), ReadError> {
+        let Some((start, count)) = self.in_module else { return Ok((VirtAddr(0), 0)) };
+        let module = VirtAddr(module.address);
+        Ok((look.pointer(module, start)?, look.integer(module, count)?))
+    }
+
     /// Visits each entry with its address.
     fn each(
         &self,
-        look: &Look<'_>,
-        module: Option<&Module>,
+        module: Option<(&Look<'_>, &Module)>,
+        read: Reader<'_>,
         mut visit: impl FnMut(VirtAddr, &[u8]),
     ) -> Result<(), ReadError> {
-        let (start, count) = match (module.map(|module| VirtAddr(module.address)), self.in_module) {
-            (None, _) => (
-                self.in_kernel.start,
-                (self.in_kernel.end - self.in_kernel.start) / self.entry_size,
-            ),
-            (Some(module), Some((start, count))) => {
-                (look.pointer(module, start)?, look.integer(module, count)?)
-            }
-            (Some(_), None) => return Ok(()),
-        };
+        let in_kernel =
+            (self.in_kernel.start, (self.in_kernel.end - self.in_kernel.start) / self.entry_size);
+        let (start, count) =
+            module.map_or(Ok(in_kernel), |(look, module)| self.of_module(look, module))?;
         let mut bytes = vec![0; (count.min(MAX_SITES) * self.entry_size) as usize];
-        look.space.read(start, &mut bytes)?;
+        read(start, &mut bytes)?;
         for (index, entry) in (0..).zip(bytes.chunks_exact(self.entry_size as usize)) {
             visit(start + index * self.entry_size, entry);
         }
         Ok(())
     }
 }
+
+type Reader<'r> = &'r dyn Fn(VirtAddr, &mut [u8]) -> Result<(), ReadError>;
 
 struct SiteLayout {
     jumps: Option<Table>,
@@ -117,32 +120,42 @@ fn relative(entry: VirtAddr, bytes: &[u8], index: usize) -> VirtAddr {
     entry + 4 * index as u64 + i64::from(i32::from_le_bytes(bytes.as_chunks().0[index])) as u64
 }
 
+pub(crate) fn listed_sites(
+    kernel: &Kernel,
+    module: Option<(&Look<'_>, &Module)>,
+    read: Reader<'_>,
+) -> Result<Vec<Site>, Unreadable> {
+    let (layout, mut sites) = (kernel.layout::<SiteLayout>()?, Vec::new());
+    if let Some(jumps) = &layout.jumps {
+        jumps.each(module, read, |entry, bytes| {
+            let Some(&key) = bytes.as_chunks().0.get(1) else { return };
+            let key = entry + 8 + u64::from_le_bytes(key);
+            let kind = SiteKind::JumpLabel {
+                target: relative(entry, bytes, 1),
+                key: VirtAddr(key.0 & !KEY_FLAGS),
+                is_inverted: key.0 & 1 != 0,
+            };
+            sites.push(Site { address: relative(entry, bytes, 0), kind });
+        })?;
+    }
+    if let Some(calls) = &layout.calls {
+        calls.each(module, read, |entry, bytes| {
+            let key = VirtAddr(relative(entry, bytes, 1).0 & !KEY_FLAGS);
+            sites.push(Site {
+                address: relative(entry, bytes, 0),
+                kind: SiteKind::StaticCall(Some(key)),
+            });
+        })?;
+    }
+    Ok(sites)
+}
+
 impl Look<'_> {
     /// The jump labels and static calls of a module, or else of the kernel, in no order.
     pub fn listed_sites(&self, module: Option<&Module>) -> Result<Vec<Site>, Unreadable> {
-        let (layout, mut sites) = (self.kernel.layout::<SiteLayout>()?, Vec::new());
-        if let Some(jumps) = &layout.jumps {
-            jumps.each(self, module, |entry, bytes| {
-                let Some(&key) = bytes.as_chunks().0.get(1) else { return };
-                let key = entry + 8 + u64::from_le_bytes(key);
-                let kind = SiteKind::JumpLabel {
-                    target: relative(entry, bytes, 1),
-                    key: VirtAddr(key.0 & !KEY_FLAGS),
-                    is_inverted: key.0 & 1 != 0,
-                };
-                sites.push(Site { address: relative(entry, bytes, 0), kind });
-            })?;
-        }
-        if let Some(calls) = &layout.calls {
-            calls.each(self, module, |entry, bytes| {
-                let key = VirtAddr(relative(entry, bytes, 1).0 & !KEY_FLAGS);
-                sites.push(Site {
-                    address: relative(entry, bytes, 0),
-                    kind: SiteKind::StaticCall(Some(key)),
-                });
-            })?;
-        }
-        Ok(sites)
+        listed_sites(self.kernel, module.map(|module| (self, module)), &|at, into| {
+            self.space.read(at, into)
+        })
     }
 
     /// The sites that only the kernel's symbols show.

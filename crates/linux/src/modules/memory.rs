@@ -12,8 +12,8 @@ use crate::{Kernel, Missing, Unreadable};
 /// The largest modules, of graphics drivers, have some 60 MiB.
 const MAX_REGION: u64 = 256 << 20;
 /// The head of an ELF note of type `NT_GNU_BUILD_ID` that holds 20 bytes.
-const BUILD_ID_NOTE: &[u8] = b"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0";
-const BUILD_ID_LEN: usize = 20;
+pub(crate) const BUILD_ID_NOTE: &[u8] = b"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0";
+pub(crate) const BUILD_ID_LEN: usize = 20;
 
 /// What a part of a module holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,6 +13,7 @@ use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::{Integer, Member};
 
 pub use self::census::{ModuleCensus, ModuleSighting, ModuleTable};
+pub(crate) use self::memory::{BUILD_ID_LEN, BUILD_ID_NOTE};
 pub use self::memory::{ModuleMemory, RegionKind};
 use crate::kernel::{Layout, Lazy};
 use crate::list::ListLayout;

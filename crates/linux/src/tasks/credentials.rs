@@ -2,10 +2,12 @@
 
 use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
+use foldhash::HashSet;
 
-use super::{TaskId, Tasks};
+use super::pid_table::PidTableLayout;
+use super::{ProcessTable, TaskId, Tasks};
 use crate::kernel::Layout;
-use crate::{Kernel, Missing, Unreadable};
+use crate::{Damage, Kernel, Missing, Unreadable};
 
 const PF_KTHREAD: u64 = 0x20_0000;
 /// `PF_EXITING | PF_IO_WORKER | PF_DUMPCORE`.
@@ -19,6 +21,8 @@ const MAX_AUXILIARY: u64 = 64;
 /// Whose credentials a task has.
 #[derive(Clone, Copy, Debug)]
 pub struct Bearer {
+    /// The task.
+    pub task: TaskId,
     /// Its own.
     pub own: VirtAddr,
     /// Those that it acts with, which the kernel may have overridden for one operation.
@@ -27,8 +31,6 @@ pub struct Bearer {
     pub is_at_rest: bool,
     /// Whether it is part of the kernel.
     pub is_kernel_thread: bool,
-    /// Whether its process has other threads.
-    pub has_threads: bool,
 }
 
 /// A set of credentials.
@@ -44,25 +46,14 @@ pub struct Credentials {
     pub inheritable: u64,
     /// Whether they hold in the first user namespace, and not only in a container's.
     pub is_global: bool,
-    /// Whether it has the kernel's own set of groups, which nobody has ever replaced.
-    pub has_kernel_groups: bool,
     account: VirtAddr,
 }
 
-/// The parent that forked a task, if that has run no other program since.
-pub struct Forker {
-    /// That parent.
-    pub task: VirtAddr,
-    /// Its process id.
-    pub pid: u32,
-}
-
 struct CredentialsLayout {
+    pids: PidTableLayout,
     own: Integer,
     acting: Integer,
     flags: Integer,
-    signal: Integer,
-    thread_count: Integer,
     uids: [Integer; 4],
     permitted: Integer,
     effective: Integer,
@@ -71,11 +62,7 @@ struct CredentialsLayout {
     account_uid: Integer,
     namespace: Integer,
     first_namespace: VirtAddr,
-    groups: Integer,
-    kernel_groups: VirtAddr,
     init_task: VirtAddr,
-    parent: Integer,
-    parent_execs: Integer,
     mm: Integer,
     mm_namespace: Option<Integer>,
     auxiliary: u64,
@@ -88,11 +75,10 @@ impl Layout for CredentialsLayout {
         let cred = task.require("real_cred")?.pointee()?;
         let auxiliary = kernel.member("mm_struct.saved_auxv")?;
         Ok(Self {
+            pids: PidTableLayout::resolve(kernel)?,
             own: task.integer("real_cred")?,
             acting: task.integer("cred")?,
             flags: task.integer("flags")?,
-            signal: task.integer("signal")?,
-            thread_count: kernel.integer("signal_struct.nr_threads")?,
             uids: [
                 cred.integer("uid")?,
                 cred.integer("euid")?,
@@ -106,11 +92,7 @@ impl Layout for CredentialsLayout {
             account_uid: kernel.integer("user_struct.uid")?,
             namespace: cred.integer("user_ns")?,
             first_namespace: kernel.symbols.require("init_user_ns")?,
-            groups: cred.integer("group_info")?,
-            kernel_groups: kernel.symbols.require("init_groups")?,
             init_task: kernel.symbols.require("init_task")?,
-            parent: task.integer("real_parent")?,
-            parent_execs: task.integer("parent_exec_id")?,
             mm: task.integer("mm")?,
             mm_namespace: kernel.integer("mm_struct.user_ns").ok(),
             auxiliary: auxiliary.offset(),
@@ -138,18 +120,31 @@ impl CredentialsReader<'_, '_, '_> {
         self.tasks.look.pointer(self.layout.init_task, self.layout.own)
     }
 
-    /// Whose credentials a task has.
-    pub fn bearer(&self, task: VirtAddr) -> Result<Bearer, ReadError> {
-        let (look, layout) = (self.tasks.look, self.layout);
+    /// Every task that the task list or the pid table has, with the tables that are damaged.
+    pub fn bearers(&self) -> (Vec<Bearer>, Vec<(ProcessTable, Damage)>) {
+        let (listed, numbered) = (self.tasks.list(), self.layout.pids.walk(self.tasks.look));
+        let known: HashSet<VirtAddr> = listed.items.iter().map(|task| task.address).collect();
+        let others = numbered.items.iter().filter(|entry| !known.contains(&entry.task));
+        let others = others.filter_map(|entry| self.tasks.id(entry.task).ok());
+        // One that cannot be read has just been freed.
+        let all =
+            listed.items.iter().copied().chain(others).filter_map(|task| self.bearer(task).ok());
+        // Either table has every process that is not hidden.
+        let damage =
+            listed.damage.and(numbered.damage).map(|damage| (ProcessTable::PidTable, damage));
+        (all.filter(|bearer| !bearer.own.is_null()).collect(), Vec::from_iter(damage))
+    }
+
+    fn bearer(&self, id: TaskId) -> Result<Bearer, ReadError> {
+        let (look, layout, task) = (self.tasks.look, self.layout, id.address);
         let flags = look.integer(task, layout.flags)?;
         Ok(Bearer {
+            task: id,
             own: look.pointer(task, layout.own)?,
             acting: look.pointer(task, layout.acting)?,
             is_at_rest: flags & ACTS_FOR_OTHERS == 0
                 && look.integer(task, self.tasks.layout.state)? & 0x7f == TASK_INTERRUPTIBLE,
             is_kernel_thread: flags & PF_KTHREAD != 0,
-            has_threads: flags & PF_KTHREAD == 0
-                && look.integer(look.pointer(task, layout.signal)?, layout.thread_count)? > 1,
         })
     }
 
@@ -165,7 +160,6 @@ impl CredentialsReader<'_, '_, '_> {
                 | look.integer(at, layout.effective)?,
             inheritable: look.integer(at, layout.inheritable)?,
             is_global: look.pointer(at, layout.namespace)? == layout.first_namespace,
-            has_kernel_groups: look.pointer(at, layout.groups)? == layout.kernel_groups,
             account: look.pointer(at, layout.account)?,
         })
     }
@@ -194,14 +188,5 @@ impl CredentialsReader<'_, '_, '_> {
             }
             _ => None,
         })
-    }
-
-    /// The parent that forked a process, unless it has died or has run another program since.
-    pub fn forker(&self, task: TaskId) -> Result<Option<Forker>, ReadError> {
-        let look = self.tasks.look;
-        let parent = self.tasks.id(look.pointer(task.address, self.layout.parent)?)?;
-        let is_same = look.integer(task.address, self.layout.parent_execs)? == parent.execs
-            && !parent.in_exec;
-        Ok(is_same.then_some(Forker { task: parent.address, pid: parent.pid }))
     }
 }

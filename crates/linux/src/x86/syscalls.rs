@@ -2,6 +2,7 @@
 
 use exoscope_memory::{ReadError, VirtAddr};
 
+use crate::kernel::Layout;
 use crate::{Kernel, Look, Missing};
 
 /// Linux has fewer than 500.
@@ -111,5 +112,20 @@ impl SyscallTable {
             entries.iter().rposition(|entry| !entry.is_null()).map_or(0, |last| last + 1),
         );
         Ok(entries)
+    }
+}
+
+struct Dispatcher(Option<VirtAddr>);
+
+impl Layout for Dispatcher {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        Ok(Self(kernel.symbols.address("x64_sys_call")))
+    }
+}
+
+impl Look<'_> {
+    /// The function that branches to each call, in a kernel that no longer uses the table.
+    pub fn syscall_dispatcher(&self) -> Option<VirtAddr> {
+        self.kernel.layout::<Dispatcher>().ok()?.0
     }
 }

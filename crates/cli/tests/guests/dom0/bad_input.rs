@@ -5,7 +5,7 @@ use exoscope_lab::xen::{Config, Dom0, GuestType, XenWords};
 use serde_json::json;
 
 use super::Stage;
-use super::support::{Watching, outcome, run};
+use super::support::{LIGHT, Watching, outcome, run};
 use crate::support::{self, Result};
 
 #[test]
@@ -107,7 +107,7 @@ pub fn a_forged_frame_list_changes_nothing(stage: &mut Stage<'_>) -> Result {
     }
     let edit = memory.write(&forgery)?;
     let (listing, check) =
-        (run(dom0, &format!("ps {target}")), run(dom0, &format!("check {target}")));
+        (run(dom0, &format!("ps {target}")), run(dom0, &format!("check {LIGHT} {target}")));
     memory.undo(edit)?;
     assert!(
         listing.stdout.contains("a-very-long-process-name") && listing.stderr.is_empty(),

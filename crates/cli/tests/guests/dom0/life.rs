@@ -6,7 +6,7 @@ use exoscope_lab::ProcessTable;
 use exoscope_lab::xen::GuestType;
 
 use super::Stage;
-use super::support::{Watching, outcome, run};
+use super::support::{LIGHT, Watching, outcome, run};
 use crate::support::Result;
 
 const SERVE: &str = "EXOSCOPE_TEST_IN_DOM0";
@@ -57,7 +57,7 @@ pub fn pause_save_and_restore_are_reported(stage: &mut Stage<'_>) -> Result {
     domain.restore("/tmp/saved")?;
     watching.next("restored")?;
     watching.sync(domain)?;
-    assert_eq!(run(dom0, &format!("check --json {target}")).rows()[0]["id"], finding["id"]);
+    assert_eq!(run(dom0, &format!("check --json {LIGHT} {target}")).rows()[0]["id"], finding["id"]);
     domain.memory()?.undo(edit)?;
     assert_eq!(watching.next("cleared")?["id"], finding["id"]);
     watching.stop()?;
@@ -102,7 +102,16 @@ pub fn a_crash_is_reported_and_its_remains_are_read(stage: &mut Stage<'_>) -> Re
     domain.wait_for_restart()?;
     assert_eq!(watching.next("attached")?["uuid"], domain.run("cat /sys/hypervisor/uuid")?);
     watching.stop()?;
-    assert_eq!(watching.story(), ["attached", "crashed", "rebooted", "attached", "detached"]);
+    // An HVM guest may be gone before a sweep has seen its panic.
+    let panics = watching.of_kind("finding");
+    assert!(panics.len() == 1 || config.guest_type == GuestType::Hvm);
+    assert!(
+        panics.iter().all(|finding| finding["message"] == "sysrq triggered crash"),
+        "{panics:?}"
+    );
+    let mut story = watching.story();
+    story.retain(|kind| !["finding", "cleared"].contains(kind));
+    assert_eq!(story, ["attached", "crashed", "rebooted", "attached", "detached"]);
     Ok(())
 }
 

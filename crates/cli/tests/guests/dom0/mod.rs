@@ -4,6 +4,7 @@
 
 mod bad_input;
 mod dump;
+mod kernel;
 mod life;
 mod mappings;
 mod reading;
@@ -54,7 +55,29 @@ fn the_other_kernels_are_read() -> Result {
         let mut guest = Stage::new(&dom0, Config::new(guest_type, kernel))?;
         reading::listings_equal_the_guests_own(&mut guest)?;
         reading::marks_are_found_and_cleared(&mut guest)?;
+        kernel::the_kernel_matches_its_file(&mut guest)?;
     }
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_kernel_is_checked() -> Result {
+    let dom0 = Host::new(Release::V4_17, Kernel::V6_12, PROGRAM).boot()?;
+    let mut failed = Vec::new();
+    for guest_type in [Pvh, Pv] {
+        let stage = &mut Stage::new(&dom0, Config::new(guest_type, Kernel::V6_12))?;
+        let scenes: [(&str, Scene); 3] = [
+            ("the_kernel_matches_its_file", kernel::the_kernel_matches_its_file),
+            ("marks_are_found_with_no_pause", kernel::marks_are_found_with_no_pause),
+            ("registers_are_checked_on_request", kernel::registers_are_checked_on_request),
+        ];
+        for (name, scene) in &scenes[..if guest_type == Pv { 2 } else { 3 }] {
+            let name = format!("{name} ({})", stage.config.name);
+            failed.extend(play(&name, || scene(stage)).then_some(name));
+        }
+    }
+    assert_eq!(failed, [""; 0]);
     Ok(())
 }
 
@@ -78,6 +101,8 @@ fn unusual_lives_are_followed() -> Result {
     assert_eq!(Vec::from_iter(failed.map(|(name, _)| name)), [""; 0]);
     Ok(())
 }
+
+type Scene = fn(&mut Stage<'_>) -> Result;
 
 /// One guest, and its host.
 struct Stage<'a> {
@@ -134,7 +159,7 @@ fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
     scene!(bad_input::each_obstacle_is_named, &stages[0], "any");
     scene!(bad_input::a_shortage_in_dom0_is_outlasted_or_named, &stages[0], "any");
     on_each!(reading::listings_equal_the_guests_own, reading::marks_are_found_and_cleared);
-    on_each!(vcpus::registers_and_times_are_xens);
+    on_each!(vcpus::registers_and_times_are_xens, kernel::every_check_finds_nothing);
     // Hashing an image under emulation is left to the runs that are slow anyway.
     if host.with_hvm {
         on_each!(dump::a_dump_is_read_and_the_guest_runs_on);

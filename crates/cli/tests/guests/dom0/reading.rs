@@ -5,7 +5,7 @@ use exoscope_lab::ProcessTable::{PidTable, TaskList};
 use serde_json::{Value, json};
 
 use super::Stage;
-use super::support::{Watching, run};
+use super::support::{LIGHT, Watching, run};
 use crate::oracle::{assert_modules, assert_tasks};
 use crate::support::Result;
 
@@ -50,7 +50,7 @@ pub fn listings_equal_the_guests_own(Stage { dom0, domain, target, .. }: &mut St
     // A command line is read through the process's own page tables.
     let tree = run(dom0, &format!("ps --tree {target}"));
     assert!(tree.stdout.contains("workload idle 3 a-very-long-process-name two words"), "{tree:?}");
-    assert_eq!(run(dom0, &format!("check --json {target}")).clean_rows(), [Value::Null; 0]);
+    assert_eq!(run(dom0, &format!("check --json {LIGHT} {target}")).clean_rows(), [Value::Null; 0]);
     Ok(())
 }
 
@@ -69,7 +69,7 @@ pub fn marks_are_found_and_cleared(Stage { dom0, domain, target, .. }: &mut Stag
     ];
     domain.run(&format!("[ ! -e /proc/{pid} ]"))?;
 
-    let cold = run(dom0, &format!("check --json {target}"));
+    let cold = run(dom0, &format!("check --json {LIGHT} {target}"));
     assert_eq!((cold.status, cold.stderr.as_str()), (Some(1), ""), "{cold:?}");
     let cold = cold.rows();
     let subject = |row: &Value| json!([row["check"], row["name"], row["call"], row["vector"]]);

@@ -8,6 +8,10 @@ use serde_json::Value;
 
 use crate::support::{Outcome, Records, Result};
 
+/// Leaves out the checks that read megabytes, which takes long under two layers of emulation.
+pub const LIGHT: &str =
+    "--skip kernel-text,kernel-rodata,function-pointer,tracing-hook,unowned-code";
+
 /// Runs `exoscope WORDS`.
 pub fn run(shell: &Shell, words: &str) -> Outcome {
     outcome(shell, &format!("exoscope {words}"))
@@ -36,6 +40,10 @@ pub struct Watching<'a> {
 
 impl<'a> Watching<'a> {
     pub fn start(dom0: &'a Dom0, words: &str) -> Result<Self> {
+        Self::with_every_check(dom0, &format!("{LIGHT} {words}"))
+    }
+
+    pub fn with_every_check(dom0: &'a Dom0, words: &str) -> Result<Self> {
         let (job, lines) = dom0.spawn(&format!("exoscope watch --json {words}"))?;
         Ok(Self { dom0, job, records: Records::new(lines) })
     }

@@ -3,12 +3,14 @@
 use serde_json::Value;
 
 use super::Stage;
-use super::support::{Watching, run};
+use super::support::{LIGHT, Watching, run};
 use crate::support::Result;
 use crate::user::{listings, marks};
 
 pub fn listings_checks_and_evidence(Stage { dom0, domain, target, .. }: &mut Stage<'_>) -> Result {
-    let exoscope = |words: &str| run(dom0, &format!("{words} {target}"));
+    let exoscope = |words: &str| {
+        run(dom0, &format!("{} {target}", words.replace("check", &format!("check {LIGHT}"))))
+    };
     marks::start_look_alikes(domain)?;
     listings::equal_the_guests_own(domain, &exoscope)?;
     let mut watching = Watching::attached(dom0, target)?;

@@ -138,7 +138,7 @@ impl Marks {
     /// Expects a `check` to have found these marks and no more, and returns its findings.
     #[track_caller]
     pub fn assert_in(&self, check: &Outcome) -> Vec<Value> {
-        assert_eq!((check.status, check.stderr.as_str()), (Some(1), ""), "{check:?}");
+        assert_eq!((check.status, check.warnings()), (Some(1), Vec::new()), "{check:?}");
         let mut findings = check.rows();
         // A check that looks again, to confirm the others, may see that page change.
         findings.retain(|finding| !has(finding, &self.watched));

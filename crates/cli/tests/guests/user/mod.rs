@@ -9,7 +9,7 @@ mod real_programs;
 use exoscope_lab::{Kernel, Machine, Ram, Shell};
 use serde_json::Value;
 
-use crate::support::{Outcome, Result, Watching, on_each_kernel, run};
+use crate::support::{Outcome, Result, has, on_each_kernel, run};
 
 /// Runs `exoscope WORDS` on the guest.
 pub type Exoscope<'a> = &'a dyn Fn(&str) -> Outcome;
@@ -22,7 +22,7 @@ fn listings_checks_and_evidence(kernel: Kernel) -> Result {
     let five_levels = kernel == Kernel::V7;
     let guest = Machine { ram, kernel_arguments, five_levels, ..Machine::new(kernel) }.boot()?;
     let exoscope = |words: &str| run(words, guest.name());
-    let mut watching = Watching::attached(guest.name())?;
+    let mut watching = crate::kernel::watch(&guest, &[])?;
     marks::start_look_alikes(&guest)?;
     let holder = listings::equal_the_guests_own(&guest, &exoscope)?;
     assert_eq!(exoscope("check --json").clean_rows(), [Value::Null; 0]);
@@ -73,8 +73,4 @@ fn start_all(guest: &Shell, lines: &[&str]) -> Result<Vec<Started>> {
 
 fn hex(text: &str) -> Option<u64> {
     u64::from_str_radix(text.trim_start_matches("0x"), 16).ok()
-}
-
-fn has(record: &Value, fields: &Value) -> bool {
-    fields.as_object().unwrap().iter().all(|(name, value)| &record[name] == value)
 }

@@ -12,26 +12,20 @@ mod rounds;
 mod slumber;
 mod subject;
 
-use exoscope_memory::ReadPlan;
-
 use self::roster::Roster;
-use super::{Check, Runner};
+use super::Runner;
 use crate::CheckName;
 
 pub(super) fn all() -> Vec<Runner> {
     let roster = Roster::default();
     vec![
-        runner(CheckName::FilelessExec, fileless_exec::FilelessExec::new(&roster)),
-        runner(CheckName::InjectedCode, injected_code::InjectedCode::new(&roster)),
-        runner(CheckName::Preload, preload::Preload::new(&roster)),
-        runner(CheckName::Masquerade, masquerade::Masquerade::new(&roster)),
-        runner(CheckName::RemoteShell, remote_shell::RemoteShell::new(&roster)),
-        runner(CheckName::ProcOvermount, proc_overmount::ProcOvermount::new(&roster)),
+        Runner::of(CheckName::FilelessExec, fileless_exec::FilelessExec::new(&roster)),
+        Runner::of(CheckName::InjectedCode, injected_code::InjectedCode::new(&roster)),
+        Runner::of(CheckName::Preload, preload::Preload::new(&roster)),
+        Runner::of(CheckName::Masquerade, masquerade::Masquerade::new(&roster)),
+        Runner::of(CheckName::RemoteShell, remote_shell::RemoteShell::new(&roster)),
+        Runner::of(CheckName::ProcOvermount, proc_overmount::ProcOvermount::new(&roster)),
     ]
-}
-
-fn runner(name: CheckName, check: impl Check + 'static) -> Runner {
-    Runner { name, check: Box::new(check), plan: ReadPlan::default() }
 }
 
 /// What follows the last slash.

@@ -9,8 +9,8 @@ use foldhash::{HashMap, HashSet};
 
 use crate::checks::gaps;
 
-/// A check may run 1.2 s after its last run and needs 0.15 s to confirm, and all must fit in 2 s.
-const FRESH_FOR: Duration = Duration::from_millis(500);
+/// The checks run together, and should not wait for a walk again in the next sweep.
+const FRESH_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
 pub(super) struct Roster(Arc<Mutex<Roll>>);
@@ -31,7 +31,7 @@ pub(super) struct Roll {
 }
 
 impl Roster {
-    /// The processes as they were at most half a second ago.
+    /// The processes as they were a moment ago.
     pub fn call(&self, look: &Look<'_>) -> Result<MutexGuard<'_, Roll>, Missing> {
         let mut roll = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if roll.taken_at.is_none_or(|then| then.elapsed() >= FRESH_FOR) {

@@ -1,0 +1,82 @@
+//! The options that `check` and `watch` share.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use exoscope::{AllowList, CheckName, CheckOptions, KernelFile};
+
+use crate::failure::Failure;
+use crate::output::escaped;
+
+/// Room for some 100,000 lines.
+const MAX_ALLOW_LIST: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+pub struct CheckArgs {
+    /// Run only these checks
+    #[arg(long, value_name = "CHECK,...", value_delimiter = ',', ignore_case = true, value_parser = check_name())]
+    only: Vec<CheckName>,
+
+    /// Leave out these checks
+    #[arg(long, value_name = "CHECK,...", value_delimiter = ',', ignore_case = true, value_parser = check_name(), hide_possible_values = true)]
+    skip: Vec<CheckName>,
+
+    /// Accept the hooks and programs in this file: a check and a finding's identity on each line
+    #[arg(long, value_name = "FILE")]
+    allow: Vec<PathBuf>,
+
+    /// Compare the kernel's code and constants with the file that the guest booted
+    #[arg(long, value_name = "VMLINUZ")]
+    kernel: Option<PathBuf>,
+
+    /// Fold a check's findings into one past this many in a minute; 0 folds none [default: 20]
+    #[arg(long, value_name = "N")]
+    max_findings: Option<usize>,
+}
+
+fn check_name() -> impl TypedValueParser<Value = CheckName> {
+    PossibleValuesParser::new(CheckName::ALL.iter().map(|check| check.as_str()))
+        .try_map(|name| CheckName::from_name(&name).ok_or("it is no check's name"))
+}
+
+impl CheckArgs {
+    pub fn options(&self) -> Result<CheckOptions, Failure> {
+        let mut options = CheckOptions::default();
+        (options.only, options.skip) = (self.only.clone(), self.skip.clone());
+        if !CheckName::ALL.iter().any(|&check| options.includes(check)) {
+            return Err(Failure::new("--skip leaves no check to run", "skip fewer"));
+        }
+        for path in &self.allow {
+            options.allow.merge(allow_list(path)?);
+        }
+        options.kernel = self.kernel.as_deref().map(kernel_file).transpose()?;
+        options.max_findings = self.max_findings.unwrap_or(options.max_findings);
+        Ok(options)
+    }
+}
+
+fn unusable(what: &str, path: &Path, cause: impl std::fmt::Display, hint: &str) -> Failure {
+    Failure::new(
+        format!("cannot use the {what} \"{}\": {cause}", escaped(&path.to_string_lossy())),
+        hint,
+    )
+}
+
+fn allow_list(path: &Path) -> Result<AllowList, Failure> {
+    let hint = "give a UTF-8 text file with lines such as `preload /opt/lib/libknown.so`";
+    let failure = |cause: &dyn std::fmt::Display| unusable("allow-list", path, cause, hint);
+    let mut text = String::new();
+    let read =
+        File::open(path).and_then(|file| file.take(MAX_ALLOW_LIST + 1).read_to_string(&mut text));
+    if read.map_err(|error| failure(&error))? as u64 > MAX_ALLOW_LIST {
+        return Err(failure(&format!("it exceeds the limit of {} MiB", MAX_ALLOW_LIST >> 20)));
+    }
+    text.parse().map_err(|error| failure(&error))
+}
+
+fn kernel_file(path: &Path) -> Result<KernelFile, Failure> {
+    let hint = "give the guest's /boot/vmlinuz-RELEASE, from the distribution's package";
+    KernelFile::open(path).map_err(|error| unusable("kernel file", path, error, hint))
+}

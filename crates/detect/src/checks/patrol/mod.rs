@@ -1,0 +1,306 @@
+//! Keeps watch over the memory of the kernel and its modules that should not change.
+//!
+//! That is tens of megabytes, so it is cut into slices, and each is hashed at a random moment of
+//! its own. Only one whose hash has changed is judged.
+
+mod bytes;
+mod slice;
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use exoscope_linux::{
+    Look, Module, ModuleState, Modules, Phase, RegionKind, Unreadable, whole_pages,
+};
+use exoscope_memory::{ReadError, VirtAddr};
+
+use self::bytes::Hasher;
+pub(super) use self::bytes::{differences, hex};
+use self::slice::Slice;
+use super::{Observation, Purpose, around};
+use crate::Finding;
+
+/// Small enough to stay in the processor's cache between its copy and its hash.
+pub(super) const SLICE_SIZE: u64 = 64 << 10;
+/// The modules of a large machine have some 100 MiB of each kind.
+const MAX_BYTES: u64 = 512 << 20;
+/// The share of the time that a watch may spend. A slow host then takes longer to get round.
+const DUTY: f64 = 0.2;
+const LEAST_BUDGET: Duration = Duration::from_millis(2);
+const ROLL_CALLS_PER_PERIOD: u32 = 5;
+
+/// Says what is wrong with one kind of memory, in one look.
+pub(super) trait Judge<'a> {
+    const KIND: RegionKind;
+    /// What it knows of one area, for as long as that exists.
+    type Notes;
+
+    fn look(&self) -> &Look<'a>;
+
+    fn notes(
+        &self,
+        module: Option<&Module>,
+        range: &Range<VirtAddr>,
+    ) -> Result<Self::Notes, Unreadable>;
+
+    /// The first address from `at` on where a slice may end.
+    fn cut(&self, _: &Self::Notes, at: VirtAddr) -> VirtAddr {
+        at
+    }
+
+    /// Has `read` get a slice, and takes out of it what comes and goes.
+    fn sample(
+        &self,
+        _: VirtAddr,
+        read: impl FnOnce() -> Result<Vec<u8>, ReadError>,
+    ) -> Result<Sample, ReadError> {
+        Ok(Sample { bytes: read()?, is_probed: false, is_patching: false })
+    }
+
+    /// A digest of the records on which verdicts may rest.
+    fn records(&self) -> u64 {
+        0
+    }
+
+    fn verdict(&self, notes: &Self::Notes, case: Case<'_>) -> Verdict;
+}
+
+pub(super) struct Sample {
+    pub bytes: Vec<u8>,
+    pub is_probed: bool,
+    pub is_patching: bool,
+}
+
+/// A slice that is to be judged.
+pub(super) struct Case<'c> {
+    pub start: VirtAddr,
+    pub sample: &'c Sample,
+    /// What it held at the baseline.
+    pub before: Option<Vec<u8>>,
+    /// Whether some of it has never been found right, and so must be judged by itself.
+    pub is_unproven: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Verdict {
+    pub faults: Vec<Fault>,
+    /// Whether something was excused as being patched just now.
+    pub is_provisional: bool,
+    /// Whether something was excused by the records that [`Judge::records`] digests.
+    pub rests_on_records: bool,
+}
+
+pub(super) struct Fault {
+    /// The function or the words that it is in.
+    pub extent: Range<VirtAddr>,
+    /// Whether it differs from the baseline. If not, the baseline has it too.
+    pub is_change: bool,
+    /// Few faults of a slice are put into words.
+    pub finding: Option<Finding>,
+}
+
+pub(super) struct Patrol<N> {
+    purpose: Purpose,
+    hasher: Hasher,
+    areas: Vec<Area<N>>,
+    records: u64,
+    roll_call_due: Option<Instant>,
+    rests_since: Instant,
+    /// What the last roll call could not read.
+    gaps: Vec<String>,
+}
+
+struct Area<N> {
+    /// With its load number.
+    module: Option<(Module, u64)>,
+    range: Range<VirtAddr>,
+    notes: N,
+    slices: Vec<Slice>,
+}
+
+impl<N> Patrol<N> {
+    pub fn new(purpose: Purpose) -> Self {
+        Self {
+            purpose,
+            hasher: Hasher::new(),
+            areas: Vec::new(),
+            records: 0,
+            roll_call_due: None,
+            rests_since: Instant::now(),
+            gaps: Vec::new(),
+        }
+    }
+
+    pub fn take_baseline<'a, J: Judge<'a, Notes = N>>(&mut self, judge: &J) {
+        // The first run will meet the same error.
+        let _ = self.roll_call(judge, Instant::now());
+    }
+
+    pub fn run<'a, J: Judge<'a, Notes = N>>(
+        &mut self,
+        judge: &J,
+    ) -> Result<Observation, Unreadable> {
+        let (look, now) = (judge.look(), Instant::now());
+        look.kernel.image()?;
+        let (period, budget) = match self.purpose {
+            Purpose::Probe => return Ok(Observation::default()),
+            Purpose::Once => (None, None),
+            Purpose::Watch(period) => {
+                (Some(period), Some((now - self.rests_since).mul_f64(DUTY).max(LEAST_BUDGET)))
+            }
+        };
+        if self.roll_call_due.is_none_or(|due| period.is_some() && now >= due) {
+            self.roll_call(judge, now)?;
+        }
+
+        let mut due = Vec::new();
+        for (number, area) in self.areas.iter().enumerate() {
+            let slices = area.slices.iter().enumerate();
+            due.extend(slices.filter_map(|(index, slice)| {
+                Some((slice.urgency(now, period.is_some())?, number, index))
+            }));
+        }
+        due.sort_unstable();
+        let mut strangers = Vec::new();
+        for (_, number, index) in due {
+            let Area { module, notes, slices, .. } = &mut self.areas[number];
+            // A module's memory is freed, or given to another, without a word.
+            if slices[index].visit(judge, notes, &mut self.hasher, now, period.map(around))
+                && !is_still_loaded(look, module)
+            {
+                strangers.push(number);
+            }
+            if budget.is_some_and(|budget| now.elapsed() > budget) {
+                break;
+            }
+        }
+        strangers.sort_unstable();
+        strangers.dedup();
+        strangers.into_iter().rev().for_each(|number| drop(self.areas.remove(number)));
+
+        let mut observation = Observation { gaps: self.gaps.clone(), ..Observation::default() };
+        let slices = || self.areas.iter().flat_map(|area| &area.slices).filter_map(Slice::trouble);
+        observation.suspects.extend(slices().flat_map(|trouble| trouble.suspects(now).cloned()));
+        observation
+            .gaps
+            .extend(slices().find_map(|trouble| trouble.gap).map(|error| error.to_string()));
+        self.rests_since = Instant::now();
+        Ok(observation)
+    }
+
+    /// Takes in the modules that have come, and drops those that have gone.
+    fn roll_call<'a, J: Judge<'a, Notes = N>>(
+        &mut self,
+        judge: &J,
+        now: Instant,
+    ) -> Result<(), Unreadable> {
+        let (look, image) = (judge.look(), judge.look().kernel.image()?);
+        self.gaps.clear();
+        if self.areas.is_empty() {
+            if look.phase() == Ok(Phase::Booting) {
+                self.gaps.push("the kernel is still booting".into());
+                return Ok(());
+            }
+            let range = if J::KIND == RegionKind::Text { &image.text } else { &image.rodata };
+            self.add(judge, None, whole_pages(range), true)?;
+        }
+        if let Ok(modules) = look.modules() {
+            let listed = modules.list();
+            let key = |module: &Module| (module.address, modules.load_number(module).unwrap_or(0));
+            let live = listed.items.iter().filter(|module| module.state == ModuleState::Live);
+            let mut unknown: foldhash::HashMap<_, _> =
+                live.map(|module| (key(module), module)).collect();
+            let stays = |(module, number): &(Module, u64)| {
+                unknown.contains_key(&(module.address, *number)) || listed.damage.is_some()
+            };
+            self.areas.retain(|area| area.module.as_ref().is_none_or(stays));
+            for (module, number) in self.areas.iter().filter_map(|area| area.module.as_ref()) {
+                unknown.remove(&(module.address, *number));
+            }
+            for ((_, number), module) in unknown {
+                self.add_module(judge, &modules, module, number)?;
+            }
+        }
+        let records = judge.records();
+        if std::mem::replace(&mut self.records, records) != records {
+            self.areas.iter_mut().flat_map(|area| &mut area.slices).for_each(Slice::doubt_records);
+        }
+        let period =
+            if let Purpose::Watch(period) = self.purpose { period } else { Duration::ZERO };
+        self.roll_call_due = Some(now + period / ROLL_CALLS_PER_PERIOD);
+        Ok(())
+    }
+
+    fn add_module<'a, J: Judge<'a, Notes = N>>(
+        &mut self,
+        judge: &J,
+        modules: &Modules<'_, '_>,
+        module: &Module,
+        number: u64,
+    ) -> Result<(), Unreadable> {
+        let owner = Some((module.clone(), number));
+        // A live patch is linked anew for each module that it patches.
+        let (known, keeps_baseline) = (self.areas.len(), !modules.is_live_patch(module));
+        let outcome = modules.memory(module).and_then(|memory| {
+            // Its data becomes read-only just before it gives up its start-up code.
+            let has_started = memory.of_kind(RegionKind::Init).next().is_none();
+            let mut ranges = memory.of_kind(J::KIND).filter(|_| has_started);
+            ranges.try_for_each(|range| {
+                self.add(judge, owner.clone(), whole_pages(&range), keeps_baseline)
+            })
+        });
+        let is_there = is_still_loaded(judge.look(), &owner);
+        if outcome.is_err() || !is_there {
+            self.areas.truncate(known);
+        }
+        match outcome {
+            Err(Unreadable::Memory(error)) if is_there => {
+                self.gaps.push(format!("module {} cannot be read: {error}", module.name))
+            }
+            Err(Unreadable::Missing(missing)) => return Err(missing.into()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn add<'a, J: Judge<'a, Notes = N>>(
+        &mut self,
+        judge: &J,
+        module: Option<(Module, u64)>,
+        range: Range<VirtAddr>,
+        keeps_baseline: bool,
+    ) -> Result<(), Unreadable> {
+        let size = |range: &Range<VirtAddr>| range.end - range.start;
+        if self.areas.iter().map(|area| size(&area.range)).sum::<u64>() + size(&range) > MAX_BYTES {
+            self.gaps = vec![format!(
+                "the kernel and its modules exceed the limit of {} MiB",
+                MAX_BYTES >> 20
+            )];
+            return Ok(());
+        }
+        let notes = judge.notes(module.as_ref().map(|(module, _)| module), &range)?;
+        let (mut slices, mut start) = (Vec::new(), range.start);
+        while start < range.end {
+            let len = (judge.cut(&notes, start + SLICE_SIZE) - start)
+                .clamp(SLICE_SIZE, 4 * SLICE_SIZE)
+                .min(range.end - start);
+            let mut slice = Slice::new(start..start + len);
+            if keeps_baseline && self.purpose != Purpose::Once {
+                slice.take_baseline(judge);
+            }
+            slices.push(slice);
+            start = start + len;
+        }
+        self.areas.push(Area { module, range, notes, slices });
+        Ok(())
+    }
+}
+
+/// The kernel always is.
+fn is_still_loaded(look: &Look<'_>, module: &Option<(Module, u64)>) -> bool {
+    let is_same = |(module, number): &(Module, u64)| {
+        look.modules()
+            .is_ok_and(|all| all.is_live(module) && all.load_number(module).unwrap_or(0) == *number)
+    };
+    module.as_ref().is_none_or(is_same)
+}
