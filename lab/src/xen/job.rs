@@ -1,13 +1,16 @@
 //! A command that runs in dom0 beside its shell, with a port of its own.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::Dom0;
 use crate::Lines;
+use crate::lines::PATIENCE;
 
 /// A command in dom0. Dropping it ends the command and all that it started.
 pub struct Job<'a> {
@@ -32,6 +35,20 @@ impl Dom0 {
         let job = Job { dom0: self, port, group, stream };
         output.until(|line| line.ends_with("@@open"))?;
         Ok((job, output))
+    }
+
+    /// Copies a file of dom0's to this host.
+    pub fn fetch(&self, file: &str, into: &Path) -> Result<()> {
+        let size = self.run(&format!("stat -c %s {file}"))?.parse()?;
+        let port = self.free_ports.borrow_mut().pop_front().context("dom0 has no free port")?;
+        let stream = UnixStream::connect(self.machine.folder().join(format!("port{port}")))?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let copy = format!("dd if={file} of=/dev/vport0p{port} bs=32k 2>/dev/null");
+        let group = self.run(&format!("setsid {copy} & echo $!"))?.parse()?;
+        let job = Job { dom0: self, port, group, stream };
+        let copied = io::copy(&mut (&job.stream).take(size), &mut File::create(into)?)?;
+        ensure!(copied == size, "only {copied} of the {size} bytes of {file} came");
+        Ok(())
     }
 }
 

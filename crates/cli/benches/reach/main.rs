@@ -1,6 +1,7 @@
 //! Measures exoscope on real guests, against a baseline in the same run wherever there is one.
 //!
-//! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `attach` and `xen`.
+//! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `volatility`, `attach` and
+//! `xen`.
 
 mod attach;
 mod checks;
@@ -27,11 +28,12 @@ fn main() -> Result<()> {
     }
     let how = if exoscope_lab::has_kvm() { "run under KVM" } else { "are emulated" };
     println!("Guests {how}. Times are medians, taken on the host.");
-    let groups: [(&str, Group); 6] = [
+    let groups: [(&str, Group); 7] = [
         ("list", list::run),
         ("watch", watch::run),
         ("checks", checks::run),
         ("cold", cold::run),
+        ("volatility", cold::against_volatility),
         ("attach", attach::run),
         ("xen", xen::run),
     ];

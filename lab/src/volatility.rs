@@ -1,1 +1,0 @@
-//! Volatility 3, as an oracle and a baseline.
