@@ -16,7 +16,12 @@ fn set(rows: &[Value], key: impl Fn(&Value) -> Value) -> BTreeSet<String> {
 }
 
 fn prepare(guest: &Shell) -> Result {
-    populate(guest)
+    populate(guest)?;
+    guest.run("ip link set lo up; mkfifo /quiet; httpd -p 127.0.0.1:80; httpd -p [::1]:81; syslogd")?;
+    guest.run("nc -l -p 2000 <>/quiet >/dev/null & until netstat -ltn | grep -q :2000; do :; done")?;
+    guest.run("nc 127.0.0.1 2000 <>/quiet >/dev/null & until netstat -tn | grep -q ESTABLISHED; do :; done")?;
+    guest.run("ping -i 1000 127.0.0.1 >/dev/null & arping -w 1000 -I lo 127.0.0.1 >/dev/null & true")?;
+    Ok(())
 }
 
 fn assert_agreement(volatility: &Volatility, image: &Path) -> Result {
