@@ -1,6 +1,7 @@
 //! Volatility 3 opens a dump, and lists what exoscope lists.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::path::Path;
 
 use exoscope_lab::volatility::Volatility;
@@ -15,12 +16,75 @@ fn set(rows: &[Value], key: impl Fn(&Value) -> Value) -> BTreeSet<String> {
     rows.iter().map(|row| key(row).to_string()).collect()
 }
 
+#[track_caller]
+fn assert_same(ours: BTreeSet<String>, theirs: BTreeSet<String>) {
+    let [only_ours, only_theirs] = [&ours - &theirs, &theirs - &ours];
+    assert!(ours == theirs, "only exoscope: {only_ours:#?}\nonly Volatility: {only_theirs:#?}");
+}
+
+/// Volatility drops the bits of an address that only repeat its sign.
+fn address(text: &Value) -> u64 {
+    u64::from_str_radix(&text.as_str().unwrap()["0xffff".len()..], 16).unwrap()
+}
+
 fn prepare(guest: &Shell) -> Result {
     populate(guest)?;
-    guest.run("ip link set lo up; mkfifo /quiet; httpd -p 127.0.0.1:80; httpd -p [::1]:81; syslogd")?;
-    guest.run("nc -l -p 2000 <>/quiet >/dev/null & until netstat -ltn | grep -q :2000; do :; done")?;
-    guest.run("nc 127.0.0.1 2000 <>/quiet >/dev/null & until netstat -tn | grep -q ESTABLISHED; do :; done")?;
-    guest.run("ping -i 1000 127.0.0.1 >/dev/null & arping -w 1000 -I lo 127.0.0.1 >/dev/null & true")?;
+    // Its output ends once it holds everything.
+    guest.run(r#"ip link set lo up && [ "$(holder /tmp 2)" ]"#).map(drop)
+}
+
+/// A row of `sockstat` as `sockets` would give it, if it is of a family that both list.
+fn as_our_socket(row: &Value) -> Option<Value> {
+    let text = |field: &str| row[field].as_str().unwrap_or_default();
+    let end = |side: &str| {
+        let (address, port) = (text(&format!("{side} Addr")), text(&format!("{side} Port")));
+        match address.parse() {
+            Ok(ip) => SocketAddr::new(ip, port.parse().unwrap()).to_string(),
+            Err(_) => address.into(),
+        }
+    };
+    let protocol = if text("Type") == "RAW" { "raw".into() } else { text("Proto").to_lowercase() };
+    let (protocol, local, remote) = match text("Family") {
+        "AF_INET" => (protocol, end("Source"), end("Destination")),
+        "AF_INET6" => (protocol + "6", end("Source"), end("Destination")),
+        "AF_UNIX" => ("unix".into(), end("Source"), end("Destination")),
+        "AF_PACKET" => ("packet".into(), end("Source").replace("ANY", "*"), String::new()),
+        _ => return None,
+    };
+    // As `/proc/net` does, exoscope lists a socket over IP only once it has a port.
+    if text("Family") != "AF_UNIX" && text("Source Port") == "0" {
+        return None;
+    }
+    // For all but streams, Volatility has words of its own, and calls no UDP socket connected.
+    let has_peer = !["", "0"].contains(&text("Destination Port"));
+    let state = if text("Type") != "STREAM" && has_peer { "ESTABLISHED" } else { text("State") };
+    Some(json!({
+        "pid": row["PID"], "fd": row["FD"], "address": row["Sock Offset"], "namespace": row["NetNS"],
+        "protocol": protocol, "type": text("Type").to_lowercase(), "local": local, "remote": remote, "state": state,
+    }))
+}
+
+fn assert_same_sockets(volatility: &Volatility, image: &Path) -> Result {
+    let mut ours = run("sockets --json", image).clean_rows();
+    // Volatility finds sockets by their descriptors.
+    ours.retain(|row| !row["pid"].is_null());
+    assert!(ours.len() > 25, "{ours:?}");
+    for row in &mut ours {
+        row["address"] = address(&row["address"]).into();
+        if row["protocol"] == "packet" {
+            row["local"] = row["local"].as_str().unwrap().split(':').next().into();
+        }
+        // Volatility ends a name at its first NUL, with which an abstract one starts.
+        if row["local"].as_str().unwrap().starts_with('@') {
+            row["local"] = "".into();
+        }
+    }
+    let theirs: Vec<Value> =
+        volatility.run("linux.sockstat", image)?.iter().filter_map(as_our_socket).collect();
+    let fields =
+        ["pid", "fd", "address", "namespace", "protocol", "type", "local", "remote", "state"];
+    let key = |row: &Value| json!(fields.map(|field| &row[field]));
+    assert_same(set(&ours, key), set(&theirs, key));
     Ok(())
 }
 
@@ -34,38 +98,38 @@ fn assert_agreement(volatility: &Volatility, image: &Path) -> Result {
     // Volatility takes a task with no namespaces for damaged, and a zombie has none.
     ours.retain(|row| row["state"] != "Z");
     assert!(ours.len() > 30);
-    assert_eq!(
-        set(&ours, |row| json!([
-            row["pid"],
-            row["ppid"],
-            row["uid"],
-            row["euid"],
-            row["gid"],
-            name(&row["name"])
-        ])),
-        set(&volatility.run("linux.pslist", image)?, |row| json!([
-            row["PID"],
-            row["PPID"],
-            row["UID"],
-            row["EUID"],
-            row["GID"],
-            name(&row["COMM"])
-        ]))
+    assert_same(
+        set(&ours, |row| {
+            json!([
+                row["pid"],
+                row["ppid"],
+                row["uid"],
+                row["euid"],
+                row["gid"],
+                name(&row["name"])
+            ])
+        }),
+        set(&volatility.run("linux.pslist", image)?, |row| {
+            json!([
+                row["PID"],
+                row["PPID"],
+                row["UID"],
+                row["EUID"],
+                row["GID"],
+                name(&row["COMM"])
+            ])
+        }),
     );
 
     let ours = run("modules --json", image).clean_rows();
     assert_eq!(ours.len(), MODULES.len());
-    // Volatility drops the bits of an address that only repeat its sign.
-    let address = |text: &Value| u64::from_str_radix(&text.as_str().unwrap()[6..], 16).unwrap();
-    assert_eq!(
+    assert_same(
         set(&ours, |row| json!([row["name"], address(&row["address"]), row["size"]])),
-        set(&volatility.run("linux.lsmod", image)?, |row| json!([
-            row["Module Name"],
-            row["Offset"],
-            row["Code Size"]
-        ]))
+        set(&volatility.run("linux.lsmod", image)?, |row| {
+            json!([row["Module Name"], row["Offset"], row["Code Size"]])
+        }),
     );
-    Ok(())
+    assert_same_sockets(volatility, image)
 }
 
 fn on_qemu(machine: &Machine, words: &str) -> Result {
