@@ -221,7 +221,8 @@ impl<'a> Job<'a> {
             is_paravirtualized: source.is_paravirtualized,
             page_table: kernel.filter(|_| !is_still).map(|kernel| kernel.page_tables.root),
         };
-        let plan = Plan::new(&ram.ranges, &context, kernel.and_then(root_alias));
+        let alias = kernel.filter(|_| source.is_paravirtualized).and_then(root_alias);
+        let plan = Plan::new(&ram.ranges, &context, alias);
         image.start(&plan.headers, plan.size)?;
         let started = SystemTime::now();
         let unreadable_bytes = self.transfer(ram, &plan, image)?;
