@@ -37,6 +37,14 @@ impl Dom0 {
         Ok((job, output))
     }
 
+    /// Runs one line of shell that may take minutes, and returns its output if it succeeds.
+    pub fn run_long(&self, line: &str) -> Result<String> {
+        let (_job, output) = self.spawn(line)?;
+        let mut lines = output.until(|line| line.starts_with("@@exit "))?;
+        ensure!(lines.pop().is_some_and(|last| last == "@@exit 0"), "`{line}` failed: {lines:?}");
+        Ok(lines.join("\n"))
+    }
+
     /// Copies a file of dom0's to this host.
     pub fn fetch(&self, file: &str, into: &Path) -> Result<()> {
         let size = self.run(&format!("stat -c %s {file}"))?.parse()?;

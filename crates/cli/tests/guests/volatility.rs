@@ -163,7 +163,8 @@ fn dumps_of_pv_and_pvh_guests_of_xen() -> Result {
         let domain = dom0.create(&Config::new(guest_type, kernel))?;
         let volatility = Volatility::for_guest(&domain, &kernel.files()?)?;
         prepare(&domain)?;
-        let said = dom0.run(&format!("exoscope dump {option} xen:{} /tmp/image", domain.name()))?;
+        let said =
+            dom0.run_long(&format!("exoscope dump {option} xen:{} /tmp/image", domain.name()))?;
         assert!(said.starts_with("Saved "), "{said}");
         let image = folder.path().join(domain.name());
         dom0.fetch("/tmp/image", &image)?;

@@ -1,5 +1,7 @@
 //! A domain is saved from dom0.
 
+use serde_json::Value;
+
 use super::Stage;
 use super::support::{outcome, run};
 use crate::oracle::{assert_modules, assert_tasks};
@@ -22,7 +24,8 @@ pub fn a_dump_is_read_and_the_guest_runs_on(stage: &Stage<'_>) -> Result {
     assert_eq!(dom0.run("ls -A /tmp/dump")?, "");
 
     assert_tasks(domain, false, || {
-        let row = run(dom0, &dump).clean_rows().remove(0);
+        let said = dom0.run_long(&format!("exoscope {dump}"))?;
+        let row: Value = serde_json::from_str(&said).expect(&said);
         assert!(row["paused"] == true && row["pause_seconds"].is_number(), "{row}");
         assert!(row["memory_bytes"].as_u64().unwrap().abs_diff(256 << 20) < 1 << 20, "{row}");
         Ok(run(dom0, "ps --json /tmp/dump/image").clean_rows())
