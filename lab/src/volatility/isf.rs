@@ -11,7 +11,7 @@ const TEXT: u64 = 0xffff_ffff_8100_0000;
 const TAINT_FLAGS: u64 = 18;
 
 /// BTF has no type for a global variable. These are the ones that the plugins read as a structure.
-const STRUCTURES: [(&str, &str); 17] = [
+const STRUCTURES: [(&str, &str); 14] = [
     ("bpf_kallsyms", "list_head"),
     ("ftrace_list_end", "ftrace_ops"),
     ("ftrace_mod_maps", "list_head"),
@@ -25,10 +25,7 @@ const STRUCTURES: [(&str, &str); 17] = [
     ("prog_idr", "idr"),
     ("socket_file_ops", "file_operations"),
     ("sockfs_dentry_operations", "dentry_operations"),
-    ("tcp4_seq_afinfo", "tcp_seq_afinfo"),
-    ("tcp6_seq_afinfo", "tcp_seq_afinfo"),
     ("tty_drivers", "list_head"),
-    ("udp4_seq_afinfo", "udp_seq_afinfo"),
 ];
 
 struct Btf<'a>(&'a [Value]);
@@ -122,7 +119,7 @@ fn symbols(btf: &Btf<'_>, kallsyms: &str) -> Result<Value> {
     let others = [
         ("_text", base("char")),
         ("_etext", base("char")),
-        ("__start___tracepoints_ptrs", base("int")),
+        ("__start___tracepoints_ptrs", array(0, base("int"))),
         ("ftrace_ops_list", pointer("ftrace_ops")),
         ("idt_table", array(256, structure("gate_struct"))),
         ("module_kset", pointer("kset")),
@@ -134,6 +131,9 @@ fn symbols(btf: &Btf<'_>, kallsyms: &str) -> Result<Value> {
         if let Some(symbol) = symbols.get_mut(name) {
             symbol["type"] = of;
         }
+    }
+    for (_, symbol) in symbols.iter_mut().filter(|(name, _)| name.ends_with("_seq_ops")) {
+        symbol["type"] = structure("seq_operations");
     }
     Ok(symbols.into())
 }
