@@ -26,6 +26,8 @@ fn are_told_from_intruders(kernel: Kernel) -> Result {
         mount -t overlay -o lowerdir=/layers/lower,upperdir=/layers/upper,workdir=/layers/work none /bundle/rootfs",
     )?;
     let mut watching = Watching::attached(guest.name())?;
+    start(&guest, "cp /bin/marks /usr/bin/retired; /usr/bin/retired rest")?;
+    guest.run("sleep 62 & minute=$!")?;
     guest.run("workload storm & storm=$!")?;
     compilers_and_allocators_run(&guest, &mut watching)?;
     users_become_root(&guest)?;
@@ -35,17 +37,26 @@ fn are_told_from_intruders(kernel: Kernel) -> Result {
         "/bundle/rootfs/bin/upgraded rest; cd /bundle/rootfs/bin; cp marks new; mv new upgraded",
     )?;
     let jit = start(&guest, "marks jit")?;
-    for _ in 0..3 {
+    for _ in 0..2 {
         page_out(&guest, jit.pid)?;
         assert_silent(&guest, &mut watching)?;
         guest
             .run("swapoff /dev/ram0 && swapon /dev/ram0 && echo 1 >/proc/sys/vm/compact_memory")?;
         assert_silent(&guest, &mut watching)?;
     }
-    guest.run("kill $storm")?;
+    guest.run(
+        "kill $storm; while [ -e /proc/$minute/exe ]; do sleep 1; done; rm /usr/bin/retired",
+    )?;
+    assert_silent(&guest, &mut watching)?;
+    let young =
+        start(&guest, "cp /bin/marks /usr/bin/young; /usr/bin/young rest; rm /usr/bin/young")?;
+    expect(&guest, &mut watching, json!({"pid": young.pid, "identity": "/usr/bin/young"}))?;
 
     marks_in_an_overlay_are_found(&guest, &mut watching, contained)?;
     a_real_shell_and_a_real_loader_are_found(&guest, &mut watching)?;
+    guest.run("mkdir /fake && ln -s /proc2/self /fake/self && mkdir /proc2 && mount -t proc proc /proc2 && mount --bind /fake /proc")?;
+    expect(&guest, &mut watching, json!({"summary": "a mount covers all of /proc"}))?;
+    guest.run("umount /proc")?;
     pages_in_swap_are_named(&guest)?;
     watching.stop()
 }

@@ -25,6 +25,10 @@ const SYSTEM_FOLDERS: [&str; 8] =
 /// the real one. These are the copies' names.
 const RUNTIME_COPIES: [&[u8]; 4] =
     [b"memfd:runc_cloned:", b"memfd:crun_cloned:", b"memfd:lxc-attach", b"memfd:liblxc"];
+/// Past this many processes or gaps, a look ends.
+const MAX_REPORTS: usize = 1024;
+/// How many processes of one program are reported, so that a swarm cannot crowd out other programs.
+const MAX_PROCESSES: usize = 64;
 
 pub(super) struct FilelessExec {
     programs: Groups<Place>,
@@ -65,8 +69,14 @@ impl Check for FilelessExec {
                 self.known.insert(dentry, Standing::Linked);
                 continue;
             }
+            if observation.suspects.len() + observation.gaps.len() >= MAX_REPORTS {
+                observation.gaps.push(format!(
+                    "over {MAX_REPORTS} processes are suspect, and the rest are not read"
+                ));
+                break;
+            }
             let mut standing = earlier.get(&dentry).copied();
-            for held in program.members(&tasks, &key) {
+            for held in program.members(&tasks, &key).take(MAX_PROCESSES) {
                 match judge.judge(program.key, &held, &mut standing, &first_root) {
                     Ok(suspect) => observation.suspects.extend(suspect),
                     Err(damage) => {

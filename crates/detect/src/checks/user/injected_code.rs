@@ -16,10 +16,10 @@ const ELF_MAGIC: [u8; 4] = *b"\x7fELF";
 /// Beside the first page of each region: how many more are read in one, and in one process.
 const PAGES_IN_REGION: u64 = 64;
 const PAGES_IN_PROCESS: u64 = 256;
-/// How many regions and pages a round reads in processes that it knows and that have mapped no new
-/// code, where a read is a load and where it is a system call.
-const MAPPED_BUDGET: usize = 4096;
-const COPIED_BUDGET: usize = 512;
+/// How many regions and pages a round reads, in known processes whose regions have changed and again
+/// in the others, where a read is a load and where it is a system call. New code is read regardless.
+const MAPPED_BUDGET: usize = 2048;
+const COPIED_BUDGET: usize = 384;
 /// A change of rights to pages that were never touched leaves the outline as it was.
 const VISITS_BETWEEN_WALKS: u8 = 8;
 /// With more candidates than this, a process's regions are walked at each visit.
@@ -68,19 +68,22 @@ impl Check for InjectedCode {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
         let (files, spaces) = (look.files()?, look.spaces()?);
         let cache = files.page_cache();
-        let mut budget = if look.space.view().is_mapped() { MAPPED_BUDGET } else { COPIED_BUDGET };
+        let mut budgets =
+            [if look.space.view().is_mapped() { MAPPED_BUDGET } else { COPIED_BUDGET }; 2];
         let mut observation = self.0.make(look, "memory map", |held, notes| {
             let space = spaces.at(held.memory);
             let outline = space.outline()?;
             let has_new_code = notes.outline.is_none_or(|old| old.code_pages != outline.code_pages);
-            if budget == 0 && !has_new_code && !notes.is_suspect {
+            // Idle compilers must not hold up a process whose regions have changed.
+            let budget = &mut budgets[usize::from(notes.outline == Some(outline))];
+            if *budget == 0 && !has_new_code && !notes.is_suspect {
                 return Ok(Verdict::OPEN);
             }
             let mut visit =
                 Visit { look, files: &files, cache: cache.as_ref().ok(), space, held, reads: 0 };
             let verdict = visit.make(notes, outline);
             if !has_new_code {
-                budget = budget.saturating_sub(visit.reads);
+                *budget = budget.saturating_sub(visit.reads);
             }
             verdict
         })?;
