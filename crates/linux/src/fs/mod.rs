@@ -8,6 +8,7 @@ mod path;
 mod proc_inode;
 
 use std::fmt;
+use std::time::Duration;
 
 use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
@@ -30,6 +31,8 @@ const MAY_BE_BACKING: u64 = 3 << 24;
 const MINOR_BITS: u32 = 20;
 /// `F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE`.
 const ALL_SEALS: u64 = 0xf;
+/// From Linux 6.13, the top bit of a time's fraction is a flag.
+const NANOSECONDS: u64 = (1 << 31) - 1;
 const MAX_TYPE_NAME: usize = 32;
 
 /// A file's place in a tree of mounts: `struct path`.
@@ -104,8 +107,8 @@ pub struct Inode {
     pub links: u64,
     /// Its size in bytes.
     pub size: u64,
-    /// When it last changed, or lost a name, in seconds since 1970.
-    pub changed: u64,
+    /// When it last changed, or lost a name, as the time since 1970.
+    pub changed: Duration,
     /// Its `struct super_block`.
     pub file_system: VirtAddr,
 }
@@ -132,7 +135,7 @@ struct InodeLayout {
     uid: Integer,
     links: Integer,
     size: Integer,
-    changed: Integer,
+    changed: [Integer; 2],
     file_system: Integer,
     device: Integer,
     file_system_type: Integer,
@@ -144,6 +147,12 @@ struct InodeLayout {
 impl Layout for FilesLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let inode = kernel.structure("inode")?;
+        // Renamed in Linux 6.6, and split in 6.11.
+        let changed = |unit| {
+            (inode.integer(&format!("i_ctime.tv_{unit}")))
+                .or_else(|_| inode.integer(&format!("__i_ctime.tv_{unit}")))
+                .or_else(|_| inode.integer(&format!("i_ctime_{unit}")))
+        };
         Ok(Self {
             path: kernel.offset("file.f_path")?,
             path_mount: kernel.integer("path.mnt")?,
@@ -160,10 +169,7 @@ impl Layout for FilesLayout {
                 uid: inode.integer("i_uid")?,
                 links: inode.integer("i_nlink")?,
                 size: inode.integer("i_size")?,
-                // Renamed in Linux 6.6, and split in 6.11.
-                changed: (inode.integer("i_ctime.tv_sec"))
-                    .or_else(|_| inode.integer("__i_ctime.tv_sec"))
-                    .or_else(|_| inode.integer("i_ctime_sec"))?,
+                changed: [changed("sec")?, changed("nsec")?],
                 file_system: inode.integer("i_sb")?,
                 device: kernel.integer("super_block.s_dev")?,
                 file_system_type: kernel.integer("super_block.s_type")?,
@@ -220,6 +226,7 @@ impl Files<'_, '_> {
         let (look, layout) = (self.look, &self.layout.inode);
         let file_system = look.pointer(inode, layout.file_system)?;
         let device = look.integer(file_system, layout.device)? as u32;
+        let [seconds, nanoseconds] = layout.changed.map(|part| look.integer(inode, part));
         Ok(Inode {
             kind: self.kind(inode)?,
             number: look.integer(inode, layout.number)?,
@@ -227,7 +234,8 @@ impl Files<'_, '_> {
             uid: look.integer(inode, layout.uid)? as u32,
             links: look.integer(inode, layout.links)?,
             size: look.integer(inode, layout.size)?,
-            changed: look.integer(inode, layout.changed)?,
+            changed: Duration::from_secs(seconds?)
+                .saturating_add(Duration::from_nanos(nanoseconds? & NANOSECONDS)),
             file_system,
         })
     }

@@ -16,6 +16,8 @@ const THREADS_ASKED: usize = 16;
 pub struct Holdings {
     /// The thread through which they were found, as it is now.
     pub task: TaskId,
+    /// When the process started, in nanoseconds since boot. That thread may be younger.
+    pub start_time: u64,
     /// Its `struct mm_struct`.
     pub memory: VirtAddr,
     /// Its `struct files_struct`.
@@ -52,7 +54,8 @@ impl Tasks<'_, '_> {
         if is_kernels != Ok(false) || !self.is_alive(process) {
             return Ok(None);
         }
-        let of = |task: TaskId| self.held_by(layout, task.address).ok().flatten();
+        let of =
+            |task: TaskId| self.held_by(layout, task.address, process.start_time).ok().flatten();
         Ok(match of(process) {
             // The first thread may end and leave the others running, and `/proc` then shows nothing.
             None => {
@@ -65,20 +68,24 @@ impl Tasks<'_, '_> {
     /// Whether a process still has these, and the same program. If not, they may have been freed.
     pub fn still_holds(&self, held: &Holdings) -> bool {
         let layout = self.layout(|layouts| &layouts.holdings);
-        layout.is_ok_and(|layout| self.held_by(layout, held.task.address) == Ok(Some(*held)))
+        layout.is_ok_and(|layout| {
+            self.held_by(layout, held.task.address, held.start_time) == Ok(Some(*held))
+        })
     }
 
     fn held_by(
         &self,
         layout: &HoldingsLayout,
         task: VirtAddr,
+        start_time: u64,
     ) -> Result<Option<Holdings>, ReadError> {
         let id = self.id(task)?;
         let [memory, descriptors, directories, namespaces] =
             layout.pointers.map(|pointer| self.look.pointer(task, pointer));
         let all @ [memory, descriptors, directories, namespaces] =
             [memory?, descriptors?, directories?, namespaces?];
-        let holdings = Holdings { task: id, memory, descriptors, directories, namespaces };
+        let holdings =
+            Holdings { task: id, start_time, memory, descriptors, directories, namespaces };
         Ok((!all.contains(&VirtAddr(0))).then_some(holdings))
     }
 }

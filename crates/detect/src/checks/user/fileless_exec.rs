@@ -12,7 +12,7 @@ use super::groups::Groups;
 use super::is_under;
 use super::roster::Roster;
 use super::subject::Subject;
-use crate::checks::{Check, Observation};
+use crate::checks::{Check, Observation, Pace};
 use crate::{CheckName, Finding};
 
 /// Some installers delete a program before they write the new one.
@@ -70,9 +70,6 @@ impl Check for FilelessExec {
                 continue;
             }
             if observation.suspects.len() + observation.gaps.len() >= MAX_REPORTS {
-                observation.gaps.push(format!(
-                    "over {MAX_REPORTS} processes are suspect, and the rest are not read"
-                ));
                 break;
             }
             let mut standing = earlier.get(&dentry).copied();
@@ -86,22 +83,18 @@ impl Check for FilelessExec {
                         break;
                     }
                 }
-                match standing {
-                    Some(Standing::Linked | Standing::Replaced(_)) => break,
-                    // A gap has the check run again at once.
-                    Some(Standing::DeletedAt(_)) => {
-                        observation.gaps.push(format!(
-                            "the program of process {} may be being replaced",
-                            held.task.pid
-                        ));
-                        break;
-                    }
-                    _ => {}
+                if standing != Some(Standing::Suspect) {
+                    break;
                 }
             }
             self.known.extend(standing.map(|standing| (dentry, standing)));
         }
         Ok(observation)
+    }
+
+    fn pace(&self) -> Pace {
+        let is_waiting = |standing: &Standing| matches!(standing, Standing::DeletedAt(then) if then.elapsed() < 2 * TIME_TO_REPLACE);
+        if self.known.values().any(is_waiting) { Pace::Undecided } else { Pace::Periodic }
     }
 }
 
@@ -139,7 +132,14 @@ impl Judge<'_, '_, '_> {
             *standing = Some(Standing::Replaced(inode.number));
             return Ok(None);
         }
+        // The guest's clock ends the wait sooner, unless it has stopped.
+        let now = self
+            .booted()
+            .zip(self.look.time().ok())
+            .map(|(booted, time)| booted.saturating_add(time.uptime));
+        let is_recent = now.is_none_or(|now| now.saturating_sub(inode.changed) < TIME_TO_REPLACE);
         *standing = Some(match *standing {
+            _ if !is_recent => Standing::Suspect,
             Some(Standing::Linked) => Standing::DeletedAt(Instant::now()),
             Some(Standing::DeletedAt(then)) if then.elapsed() < TIME_TO_REPLACE => {
                 Standing::DeletedAt(then)
@@ -189,15 +189,18 @@ impl Judge<'_, '_, '_> {
         inode: &Inode,
         held: &Holdings,
     ) -> Result<bool, Damage> {
-        let booted =
-            self.look.time().ok().and_then(|time| time.booted.duration_since(UNIX_EPOCH).ok());
-        let started =
-            booted.map(|booted| booted.saturating_add(Duration::from_nanos(held.task.start_time)));
-        let ran_for =
-            started.map(|started| Duration::from_secs(inode.changed).saturating_sub(started));
+        let started = self
+            .booted()
+            .map(|booted| booted.saturating_add(Duration::from_nanos(held.start_time)));
+        let ran_for = started.map(|started| inode.changed.saturating_sub(started));
         Ok(inode.uid == 0
             && ran_for >= Some(INSTALLED_FOR)
             && is_under(self.files.path(program)?.as_bytes(), &SYSTEM_FOLDERS))
+    }
+
+    /// The time from 1970 to the boot, by the guest's clock.
+    fn booted(&self) -> Option<Duration> {
+        self.look.time().ok()?.booted.duration_since(UNIX_EPOCH).ok()
     }
 
     fn finding(&self, held: &Holdings, inode: &Inode, is_memory: bool) -> Option<Finding> {

@@ -18,7 +18,7 @@ pub(super) struct Subject {
 impl Subject {
     /// Reads a process, unless it has gone.
     pub fn read(look: &Look<'_>, held: &Holdings) -> Option<Self> {
-        let (task, mut process) = look.tasks().ok()?.describe(held.task).ok()??;
+        let (_, mut process) = look.tasks().ok()?.describe(held.task).ok()??;
         let shorten = |line: GuestText| {
             line.as_bytes()[..line.as_bytes().len().min(SHOWN_COMMAND_LINE)].into()
         };
@@ -30,7 +30,7 @@ impl Subject {
         Some(Self {
             process,
             program: program().unwrap_or("?".into()),
-            start_time: task.start_time,
+            start_time: held.start_time,
         })
     }
 
