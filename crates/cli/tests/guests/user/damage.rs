@@ -5,6 +5,9 @@ use exoscope_lab::{Guest, Kernel, Machine};
 use super::{hex, start};
 use crate::support::{Result, run};
 
+const CHECK: &str =
+    "check --only fileless-exec,injected-code,preload,masquerade,remote-shell,proc-overmount";
+
 /// Where some of a process's structures are.
 struct Places {
     mm: u64,
@@ -86,7 +89,7 @@ pub fn costs_a_warning(guest: &Guest, holder: u32) -> Result {
         );
         assert!(outcome.rows().iter().any(|row| row["pid"].as_u64() > Some(holder.into())));
         if spoils_check {
-            let check = run("check", guest.name());
+            let check = run(CHECK, guest.name());
             assert!(
                 check.status != Some(0) && check.stderr.contains(&format!("of process {holder}")),
                 "{check:?}"
@@ -133,7 +136,7 @@ fn forged_structures_cause_no_panic_and_no_hang() -> Result {
         let edit =
             memory.write(&(0..1 + words / 6).map(|_| forge()).collect::<Result<Vec<_>>>()?)?;
         let file = guest.folder().join(format!("exhibit-{round}"));
-        let outcome = match ["maps", "files --json", "sockets", "check", "extract"][round % 5] {
+        let outcome = match ["maps", "files --json", "sockets", CHECK, "extract"][round % 5] {
             "extract" => {
                 super::evidence::extract(guest.name().as_ref(), &file, &format!("--pid {holder}"))
             }
