@@ -14,9 +14,7 @@ on_each_kernel!(
 );
 
 fn are_told_from_intruders(kernel: Kernel) -> Result {
-    let guest =
-        Machine { cpus: 2, mib: 512, files: real_programs(kernel)?, ..Machine::new(kernel) }
-            .boot()?;
+    let guest = Machine { cpus: 2, ..real_programs(kernel)? }.boot()?;
     guest.run(
         "ip link set lo up && insmod /modules/overlay.ko && insmod /modules/brd.ko rd_nr=1 rd_size=65536 && \
         mkswap /dev/ram0 && swapon /dev/ram0 && mount -t cgroup2 none /sys/fs/cgroup && \
