@@ -64,13 +64,20 @@ impl<'a> AddressSpace<'a> {
         if !self.view.is_mapped() {
             return self.read(at, into);
         }
+        let in_page = |at: VirtAddr, left: usize| left.min((PAGE_SIZE - at.page_offset()) as usize);
+        let mut window = self.window(at, in_page(at, into.len()) as u64);
         while !into.is_empty() {
-            let (part, rest) =
-                into.split_at_mut(into.len().min((PAGE_SIZE - at.page_offset()) as usize));
-            if self.window(at, part.len() as u64).copy(part).is_none() {
+            let (part, rest) = into.split_at_mut(in_page(at, into.len()));
+            let next = at + part.len() as u64;
+            let ahead = if rest.is_empty() {
+                Window::EMPTY
+            } else {
+                self.window(next, in_page(next, rest.len()) as u64)
+            };
+            if window.copy_before(ahead, part).is_none() {
                 self.read(at, part)?;
             }
-            (at, into) = (at + part.len() as u64, rest);
+            (at, into, window) = (next, rest, ahead);
         }
         Ok(())
     }

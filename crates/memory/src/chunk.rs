@@ -4,6 +4,7 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 
+use crate::trail::{FAR, prefetch};
 use crate::{PAGE_SIZE, PhysAddr};
 
 /// Mapped sources hand out their RAM in aligned chunks of this size.
@@ -154,7 +155,13 @@ impl Window<'_> {
 
     /// Copies its first bytes, if it has that many.
     pub fn copy(self, into: &mut [u8]) -> Option<()> {
-        let done = self.copy_vectors(into);
+        self.copy_before(Self::EMPTY, into)
+    }
+
+    /// The same, and has `next` fetched meanwhile. The processor does not look beyond a page.
+    #[inline]
+    pub fn copy_before(self, next: Self, into: &mut [u8]) -> Option<()> {
+        let done = self.copy_vectors(next, into);
         let (words, rest) = into[done..].as_chunks_mut();
         for (word, offset) in words.iter_mut().zip((done as u64..).step_by(8)) {
             *word = self.load::<u64>(offset)?.to_le_bytes();
@@ -167,28 +174,33 @@ impl Window<'_> {
 
     /// Copies as much as aligned vector loads can, and says how much that is.
     #[inline]
-    fn copy_vectors(self, into: &mut [u8]) -> usize {
+    fn copy_vectors(self, next: Self, into: &mut [u8]) -> usize {
         #[cfg(target_arch = "x86_64")]
         type Vector = std::arch::x86_64::__m128i;
         #[cfg(not(target_arch = "x86_64"))]
         type Vector = u128;
 
-        let start = self.start.cast::<Vector>();
-        let count = if start.is_aligned() {
-            into.len().min(self.len as usize) / size_of::<Vector>()
+        const LINE: usize = 64;
+        let len = if self.start.cast::<Vector>().is_aligned() {
+            into.len().min(self.len as usize)
         } else {
             0
         };
-        for index in 0..count {
-            // SAFETY: both lie within their bounds, and the first is aligned. See `load`.
-            unsafe {
-                into.as_mut_ptr()
-                    .cast::<Vector>()
-                    .add(index)
-                    .write_unaligned(start.add(index).read_volatile())
-            };
+        let lines = into[..len].as_chunks_mut::<LINE>().0;
+        for (line, offset) in lines.iter_mut().zip((0..).step_by(LINE)) {
+            if (offset as u64) < next.len {
+                prefetch::<FAR>(next.start.addr() + offset);
+            }
+            let (from, to) = (
+                self.start.wrapping_add(offset).cast::<Vector>(),
+                line.as_mut_ptr().cast::<Vector>(),
+            );
+            for index in 0..LINE / size_of::<Vector>() {
+                // SAFETY: both lie within their bounds, and the first is aligned. See `load`.
+                unsafe { to.add(index).write_unaligned(from.add(index).read_volatile()) };
+            }
         }
-        count * size_of::<Vector>()
+        lines.len() * LINE
     }
 }
 

@@ -9,6 +9,9 @@ use crate::chunk::Window;
 /// How many structures ahead the fetches run.
 const LEAD: usize = 12;
 const MAX_PLACES: usize = 1 << 21;
+/// The hints that fetch into the first cache, and into the second.
+const NEAR: i32 = 3;
+pub(crate) const FAR: i32 = 2;
 
 /// Where in this process the records of one job lay, in the order in which it read them.
 #[derive(Default)]
@@ -34,20 +37,18 @@ impl Trail {
             let bytes = window.addresses();
             self.places[index].set(bytes.start);
             // The link to the next structure is likely at one end of those fields.
-            prefetch(ahead.get());
-            prefetch(ahead.get() + bytes.len().saturating_sub(1));
+            prefetch::<NEAR>(ahead.get());
+            prefetch::<NEAR>(ahead.get() + bytes.len().saturating_sub(1));
         }
     }
 }
 
 #[inline(always)]
 #[allow(unsafe_code)]
-fn prefetch(_address: usize) {
+pub(crate) fn prefetch<const CACHE: i32>(_address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, whatever its address, and every x86-64 has the instruction.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(
-            _address as *const i8,
-        );
+        std::arch::x86_64::_mm_prefetch::<CACHE>(_address as *const i8);
     }
 }

@@ -15,7 +15,7 @@ use crate::watch::cost;
 
 const ROUNDS: usize = 5;
 /// What the watch takes to get round, on average.
-const PERIOD: Duration = Duration::from_millis(1450);
+const PERIOD: Duration = Duration::from_millis(1550);
 const SWAPOFF: u64 = 168;
 
 /// What leaves a mark, and what takes it away.
@@ -149,7 +149,7 @@ fn rate(guest: &Guest, memory: &KernelMemory<'_>) -> Result<()> {
         slices.extend(ram[start as usize..][..len as usize].chunks(64 << 10));
     }
     fastrand::shuffle(&mut slices);
-    let (bytes, sweeps) = (slices.iter().map(|slice| slice.len()).sum::<usize>() as f64, 29);
+    let (bytes, sweeps) = (slices.iter().map(|slice| slice.len()).sum::<usize>() as f64, 31);
     let round = |_| {
         let sum = |part: &[&[u8]]| {
             sleep(PERIOD / sweeps);

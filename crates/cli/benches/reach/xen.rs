@@ -20,7 +20,7 @@ const SWEEP: Duration = Duration::from_millis(50);
 /// Until the first leases have ended, more is mapped than is read.
 const SETTLING_SECONDS: u64 = 30;
 const SPAN_SECONDS: u64 = 60;
-/// The checks whose reads are all in each sweep of the baseline, or nearly so.
+/// The checks that read little but what the baseline does.
 const LISTS: &str = "hidden-process,hidden-module,syscall-table,idt";
 const MIB: f64 = (1 << 20) as f64;
 /// Prints each call that maps, and makes no other stop.
@@ -103,12 +103,12 @@ pub fn in_dom0(target: &str, id: u32) -> Result<()> {
     Ok(())
 }
 
-/// A page counts once in a sweep, however often it is read. Sweeps this slow run checks more often
-/// than real ones do, so the least is taken.
+/// A page counts once in a sweep, however often it is read. Each sweep walks the task list, and
+/// runs only the least of the checks.
 fn pages_per_sweep(source: Source, take_count: impl Fn() -> usize) -> Result<usize> {
     let mut options = CheckOptions::default();
-    options.only = LISTS.split(',').filter_map(CheckName::from_name).collect();
-    let mut watcher = Watcher::new(source, SWEEP, Duration::ZERO, options);
+    options.only = vec![CheckName::Idt];
+    let mut watcher = Watcher::new(source, Duration::ZERO, Duration::ZERO, options);
     let sweep = |_| watcher.sweep(&mut Vec::new()).map(|()| take_count());
     let counts = (0..40).map(sweep).collect::<Result<Vec<_>, _>>()?;
     ensure!(!watcher.has_ended(), "the watch has ended");

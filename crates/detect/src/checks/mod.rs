@@ -136,7 +136,7 @@ pub(crate) fn fit_file(
 
 /// A time near this one, which a guest cannot predict.
 pub(crate) fn around(period: Duration) -> Duration {
-    period.mul_f64(0.87 + 0.26 * fastrand::f64())
+    period.mul_f64(0.93 + 0.14 * fastrand::f64())
 }
 
 fn left_out(missing: &[(impl Display, Missing)]) -> Vec<String> {

@@ -1,5 +1,4 @@
-//! Spares a quiet guest's task list the walk in each sweep, where a read is a copy from another
-//! process and costs twenty times what a load does.
+//! Spares a quiet guest's task list the walk in each sweep.
 
 use std::time::{Duration, Instant};
 
@@ -11,14 +10,15 @@ const QUIET_BEFORE_LULL: Duration = Duration::from_millis(120);
 const LONGEST_LULL: Duration = Duration::from_secs(1);
 
 pub(super) struct Lull {
+    is_allowed: bool,
     activity: Option<Activity>,
     changed_at: Instant,
     walked_at: Instant,
 }
 
 impl Lull {
-    pub fn new(now: Instant) -> Self {
-        Self { activity: None, changed_at: now, walked_at: now }
+    pub fn new(now: Instant, is_allowed: bool) -> Self {
+        Self { is_allowed, activity: None, changed_at: now, walked_at: now }
     }
 
     /// Whether this sweep must walk. With no counters, or with something unsettled, it must.
@@ -28,7 +28,8 @@ impl Lull {
         is_settled: bool,
         now: Instant,
     ) -> bool {
-        if activity.is_none()
+        if !self.is_allowed
+            || activity.is_none()
             || !is_settled
             || std::mem::replace(&mut self.activity, activity) != activity
         {

@@ -12,8 +12,8 @@ use crate::{CheckOptions, Event};
 
 /// On average a check runs once in this many sweeps, or once in this time if that is sooner. With
 /// its scatter and its confirmation, that reports a change within two seconds.
-const SWEEPS_PER_RUN: u32 = 30;
-const LONGEST_PERIOD: Duration = Duration::from_millis(1450);
+const SWEEPS_PER_RUN: u32 = 31;
+const LONGEST_PERIOD: Duration = Duration::from_millis(1550);
 
 pub(super) struct Schedule {
     period: Duration,

@@ -84,7 +84,7 @@ impl Session {
             plan: ReadPlan::default(),
             has_panicked: false,
             pulse: Pulse::new(ticks),
-            lull: Lull::new(Instant::now()),
+            lull: Lull::new(Instant::now(), !interval.is_zero()),
             processes,
             modules,
             schedule,
@@ -96,12 +96,8 @@ impl Session {
         let (ticks, activity, module_events) = kernel.look(source, &mut self.plan, |look| {
             let module_events = look.modules().map(|modules| self.modules.compare(&modules));
             self.has_panicked |= source.succession.is_some() && look.has_panicked() == Ok(true);
-            let activity = || look.tasks().ok()?.activity().ok();
-            (
-                look.ticks(),
-                if look.space.view().is_mapped() { None } else { activity() },
-                module_events,
-            )
+            let activity = look.tasks().ok().and_then(|tasks| tasks.activity().ok());
+            (look.ticks(), activity, module_events)
         })?;
         // The clock is in the kernel's image, so that is gone.
         let ticks = ticks.map_err(|_: Unreadable| Interruption::Rebooted)?;

@@ -7,7 +7,7 @@ use exoscope_types::Integer;
 use foldhash::HashMap;
 
 use crate::kernel::Layout;
-use crate::{Kernel, Look, Missing, Module, Unreadable};
+use crate::{GuestText, Kernel, Look, Missing, Module, Unreadable};
 
 /// A kernel has some 15,000 of a kind.
 const MAX_SITES: u64 = 1 << 20;
@@ -164,15 +164,17 @@ impl Look<'_> {
         let section = (symbols.address("__static_call_text_start"))
             .zip(symbols.address("__static_call_text_end"));
         let starts = section.into_iter().flat_map(|(start, end)| symbols.starts(start..end));
-        let trampolines = starts
+        let (trampolines, keys): (Vec<_>, Vec<GuestText>) = starts
             .take(MAX_SITES as usize / 64)
             .flat_map(|start| symbols.at(start))
             .filter_map(|symbol| {
                 let key =
                     [KEY_PREFIX, symbol.name.as_bytes().strip_prefix(TRAMPOLINE_PREFIX)?].concat();
-                let key = symbols.address(&String::from_utf8_lossy(&key));
-                Some(Site { address: symbol.address, kind: SiteKind::StaticCall(key) })
-            });
+                Some((symbol.address, GuestText::from(&key[..])))
+            })
+            .unzip();
+        let trampolines = (trampolines.into_iter().zip(symbols.addresses_of(&keys)))
+            .map(|(address, key)| Site { address, kind: SiteKind::StaticCall(key) });
         let dispatch = ["ftrace_call", "ftrace_regs_call", "ftrace_graph_call"]
             .into_iter()
             .filter_map(|name| {

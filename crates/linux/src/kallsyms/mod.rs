@@ -12,6 +12,7 @@ mod tokens;
 use std::ops::Range;
 
 use exoscope_memory::VirtAddr;
+use foldhash::HashMap;
 
 use self::addresses::Addresses;
 use self::names::Names;
@@ -65,6 +66,20 @@ impl Symbols {
     /// The address of the first symbol of this name.
     pub fn address(&self, name: &str) -> Option<VirtAddr> {
         self.names.position(name).map(|index| self.addresses.get(index))
+    }
+
+    /// The address of each of many names.
+    pub(crate) fn addresses_of(&self, names: &[GuestText]) -> Vec<Option<VirtAddr>> {
+        let mut found: HashMap<&GuestText, Option<VirtAddr>> =
+            names.iter().map(|name| (name, None)).collect();
+        for symbol in self
+            .names
+            .candidates(names.iter().map(GuestText::as_bytes))
+            .map(|index| self.get(index))
+        {
+            found.get_mut(&symbol.name).map(|address| address.get_or_insert(symbol.address));
+        }
+        names.iter().map(|name| found[name]).collect()
     }
 
     /// The address of a symbol, or the error that names it.

@@ -103,6 +103,16 @@ impl Names {
         indices.find(|&index| self.expand(index).get(1..) == Some(name.as_bytes()))
     }
 
+    /// The symbols that may have one of these names, in one pass.
+    pub fn candidates<'n>(
+        &self,
+        names: impl Iterator<Item = &'n [u8]>,
+    ) -> impl Iterator<Item = usize> {
+        let mut is_wanted = vec![false; 1 << u16::BITS];
+        names.for_each(|name| is_wanted[usize::from(fingerprint(name))] = true);
+        (0..self.len()).filter(move |&index| is_wanted[usize::from(self.fingerprints[index])])
+    }
+
     /// A symbol's type and name.
     pub fn expand(&self, index: usize) -> Vec<u8> {
         let mut rest = &self.bytes[self.markers[index / NAMES_PER_MARKER]..];

@@ -24,7 +24,13 @@ pub(super) fn flaws(
         let next = functions.extent(places.look, at).end.min(end);
         decoder.set_ip(at.0);
         while decoder.ip() < next.0 && decoder.can_decode() {
-            std::mem::swap(&mut instruction, &mut previous);
+            // Copying each instruction would cost as much as decoding it.
+            if matches!(
+                instruction.code(),
+                Code::Mov_r64_imm64 | Code::Mov_rm64_imm32 | Code::Pushq_imm32
+            ) {
+                previous = instruction;
+            }
             decoder.decode_out(&mut instruction);
             let Some((from, target)) = branch(places, &previous, &instruction) else { continue };
             let is_near = image.whole.contains(&target) || functions.range().contains(&target);
@@ -49,7 +55,9 @@ fn branch(
     previous: &Instruction,
     instruction: &Instruction,
 ) -> Option<(VirtAddr, VirtAddr)> {
-    let (from, target) = match (instruction.code(), previous.code()) {
+    let before =
+        if previous.next_ip() == instruction.ip() { previous.code() } else { Code::INVALID };
+    let (from, target) = match (instruction.code(), before) {
         _ if instruction.op0_kind() == OpKind::NearBranch64 => {
             (instruction, instruction.near_branch64())
         }
