@@ -50,7 +50,7 @@ impl Check for CpuState {
     fn ask(&mut self, source: &Source, _: &Kernel) -> Result<(), Missing> {
         self.vcpus.clear();
         match &source.registers {
-            None if self.may_pause => {
+            None => {
                 self.limit =
                     Some("this source gives no registers, so only the kernel's copies are checked")
             }
