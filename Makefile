@@ -15,7 +15,7 @@ test: kernels
 	$(CARGO) test --workspace --locked
 
 test-slow: kernels
-	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot e2fsprogs
+	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot e2fsprogs bzip2 lz4
 	$(CARGO) test --workspace --locked -- --ignored
 
 bench:

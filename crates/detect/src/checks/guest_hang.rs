@@ -116,7 +116,8 @@ impl Stall {
         let wait = (limit.saturating_sub(stalled).max(SUSPECT_AFTER / 2)).min(BETWEEN_QUESTIONS);
         let is_near = self.proof.is_none() && (stalled < limit || self.used >= limit / 10);
         self.next_question = now + if is_near { wait } else { BETWEEN_QUESTIONS };
-        let spins = self.used >= limit;
+        // The time may be that of all vCPUs together.
+        let spins = self.used.min(stalled) >= limit;
         if !spins && (!self.is_busy() || stalled < limit || self.used >= limit / 10) {
             return;
         }

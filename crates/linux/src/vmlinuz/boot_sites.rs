@@ -250,7 +250,8 @@ fn is_constant(look: &Look<'_>, name: &str, live: &[u8]) -> bool {
     }
 }
 
-/// The padding in which calls count their depth, and the page that Xen fills, are in no table.
+/// No table has the padding in which calls count their depth, the page that Xen fills, or the jump
+/// by which a PV guest returns from its first interrupts.
 fn fill_unlisted(forms: &Forms<'_, '_>, start: VirtAddr, live: &[u8], shipped: &mut [u8]) {
     let (symbols, mut offset) = (&forms.look.kernel.symbols, 0);
     while let Some(skipped) =
@@ -271,6 +272,14 @@ fn fill_unlisted(forms: &Forms<'_, '_>, start: VirtAddr, live: &[u8], shipped: &
         };
         if is_thunk || is_hypercall() && forms.only_calls_hypervisor(symbol, &live[span.clone()]) {
             shipped[span.clone()].copy_from_slice(&live[span.clone()]);
+        }
+        if symbols.is_at("early_xen_iret_patch", symbol)
+            && let Some(code) = live[span.clone()].first_chunk::<5>()
+            && symbols
+                .address("xen_iret")
+                .is_some_and(|target| code[1..] == ((target - (symbol + 5)) as u32).to_le_bytes())
+        {
+            shipped[span.start..][1..5].copy_from_slice(&code[1..]);
         }
         offset = span.end;
     }

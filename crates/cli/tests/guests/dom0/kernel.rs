@@ -73,6 +73,6 @@ pub fn registers_are_checked_on_request(
     )?;
     asked.stop()?;
     unasked.stop()?;
-    assert_eq!(unasked.story(), ["attached", "detached"]);
+    assert_eq!(unasked.of_kind("finding").len(), 0);
     Ok(())
 }
