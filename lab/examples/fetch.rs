@@ -6,7 +6,7 @@ use exoscope_lab::Kernel;
 use exoscope_lab::xen::Release;
 
 fn main() -> ExitCode {
-    let kernels = Kernel::ALL.into_iter().try_for_each(|kernel| kernel.files().map(drop));
+    let kernels = Kernel::ALL.into_iter().try_for_each(|kernel| kernel.fixtures().map(drop));
     match kernels.and_then(|()| Release::V4_17.fetch()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

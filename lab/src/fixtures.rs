@@ -2,11 +2,10 @@
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::debian::Suite;
 use crate::host::{output, script};
 use crate::{Kernel, cache};
 
@@ -24,25 +23,15 @@ const SOURCES: [(&str, &str); 7] = [
 impl Kernel {
     /// A folder for [`Machine::files`](crate::Machine::files), which a guest has as `/fixtures`.
     pub fn fixtures(self) -> Result<PathBuf> {
-        let release = self.files()?.release()?;
-        let headers = cache::folder(&format!("headers-{release}"), |into| {
-            self.fetch_headers(&release, into)
-        })?;
+        let files = self.files()?;
+        let (release, headers) = (files.release()?, files.vmlinuz.parent().context("no folder")?);
         let mut sources = DefaultHasher::new();
         (BUILD, SOURCES).hash(&mut sources);
         let built =
             cache::folder(&format!("fixtures-{release}-{:016x}", sources.finish()), |into| {
                 SOURCES.iter().try_for_each(|(name, text)| fs::write(into.join(name), text))?;
-                output(script(BUILD).arg(&headers).current_dir(into)).map(drop)
+                output(script(BUILD).arg(headers).current_dir(into)).map(drop)
             })?;
         Ok(built.join("fixtures"))
-    }
-
-    fn fetch_headers(self, release: &str, into: &Path) -> Result<()> {
-        let (suite, own) = (Suite::open(self.suite)?, format!("linux-headers-{release}"));
-        let needed = (suite.dependencies(std::slice::from_ref(&own)))
-            .with_context(|| format!("the mirror no longer has {own}; empty the lab's cache"))?;
-        let shared = needed.into_iter().filter(|name| name.starts_with("linux-headers-"));
-        shared.chain([own]).try_for_each(|package| suite.unpack(&package, &["./usr/src/*"], into))
     }
 }

@@ -13,12 +13,15 @@ use crate::host::{output, script};
 /// Small modules that need no other. A guest has each as `/modules/NAME.ko`.
 pub const MODULES: [&str; 4] = ["dummy", "nls_utf8", "nls_cp850", "nls_cp852"];
 
+/// The role of a kernel that comes with its headers.
+const GUEST: &str = "guest";
+
 /// One of Debian's kernels, at whichever point release the mirror has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kernel {
     /// The lab's name for it, such as `6.12-rt`.
     pub name: &'static str,
-    pub(crate) suite: &'static str,
+    suite: &'static str,
     release: &'static str,
 }
 
@@ -54,13 +57,14 @@ impl Kernel {
 
     /// Fetches the kernel, unless the cache has it.
     pub fn files(self) -> Result<KernelFiles> {
-        self.files_with("linux", &MODULES)
+        self.files_with(GUEST, &MODULES)
     }
 
     /// The kernel with other modules, under another name in the cache.
     pub(crate) fn files_with(self, role: &str, modules: &[&str]) -> Result<KernelFiles> {
-        let folder =
-            cache::folder(&format!("{role}-{}", self.name), |into| self.fetch(modules, into))?;
+        let folder = cache::folder(&format!("{role}-{}", self.name), |into| {
+            self.fetch(role, modules, into)
+        })?;
         Ok(KernelFiles {
             vmlinuz: folder.join("vmlinuz"),
             vmlinux: folder.join("vmlinux"),
@@ -68,7 +72,7 @@ impl Kernel {
         })
     }
 
-    fn fetch(self, modules: &[&str], into: &Path) -> Result<()> {
+    fn fetch(self, role: &str, modules: &[&str], into: &Path) -> Result<()> {
         let suite = Suite::open(self.suite)?;
         let image = suite.newest(&format!("^linux-image-{}-amd64$", self.release))?;
         eprintln!("Fetching {image} into {}", cache::root()?.display());
@@ -83,6 +87,15 @@ impl Kernel {
             suite.unpack(all_modules, &modules, unpacked.path())?;
         } else {
             suite.unpack(&image, &[&modules[..], &["*/vmlinuz*"]].concat(), unpacked.path())?;
+        }
+        // The mirror may have moved on by the time that they are wanted.
+        if role == GUEST {
+            let own = image.replace("linux-image-", "linux-headers-");
+            let needed = suite.dependencies(std::slice::from_ref(&own))?;
+            let shared = needed.into_iter().filter(|name| name.starts_with("linux-headers-"));
+            shared
+                .chain([own])
+                .try_for_each(|package| suite.unpack(&package, &["./usr/src/*"], into))?;
         }
         let mut arrange = script(
             r#"mkdir modules

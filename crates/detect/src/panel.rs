@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Kernel, LookError, Missing};
+use exoscope_linux::{Kernel, LookError, Missing, Phase};
 use exoscope_memory::{ReadPlan, Run, Source};
 use foldhash::HashSet;
 
@@ -212,11 +212,17 @@ impl Seat {
             ticks: ticks(),
             is_lasting: false,
         });
-        let runs =
-            || ticks() != damage.ticks || matches!(source.run(), Some(Run::Running | Run::Idle));
+        let phase = || kernel.look(source, &mut ReadPlan::default(), |look| look.phase());
+        let runs = || {
+            phase() == Ok(Ok(Phase::Running))
+                && (ticks() != damage.ticks
+                    || matches!(source.run(), Some(Run::Running | Run::Idle)))
+        };
         damage.is_lasting = damage.is_lasting || now - damage.since >= LASTING_DAMAGE && runs();
         damage.is_lasting.then(|| {
-            let summary = "what this check reads stays corrupt, and may hide something".into();
+            let summary =
+                "what this check reads stays corrupt or past its limits, and may hide something"
+                    .into();
             Finding::new(kernel, self.runner.name, "damage", summary, gaps.join("; "))
                 .severity(Severity::Medium)
         })

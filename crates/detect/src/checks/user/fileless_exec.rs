@@ -140,7 +140,9 @@ impl Judge<'_, '_, '_> {
         let is_recent = now.is_none_or(|now| now.saturating_sub(inode.changed) < TIME_TO_REPLACE);
         *standing = Some(match *standing {
             _ if !is_recent => Standing::Suspect,
-            Some(Standing::Linked) => Standing::DeletedAt(Instant::now()),
+            Some(Standing::Linked) if self.deleted_for(&inode) < TIME_TO_REPLACE => {
+                Standing::DeletedAt(Instant::now())
+            }
             Some(Standing::DeletedAt(then)) if then.elapsed() < TIME_TO_REPLACE => {
                 Standing::DeletedAt(then)
             }
@@ -149,6 +151,15 @@ impl Judge<'_, '_, '_> {
         let is_suspect =
             *standing == Some(Standing::Suspect) && !self.was_uninstalled(program, &inode, held)?;
         Ok(is_suspect.then(|| self.finding(held, &inode, false)).flatten())
+    }
+
+    /// The least time since an inode lost its last name. It keeps whole seconds.
+    fn deleted_for(&self, inode: &Inode) -> Duration {
+        let now =
+            self.look.time().ok().and_then(|time| {
+                time.booted.checked_add(time.uptime)?.duration_since(UNIX_EPOCH).ok()
+            });
+        now.unwrap_or_default().saturating_sub(Duration::from_secs(inode.changed.saturating_add(1)))
     }
 
     /// An updater may first move the old file aside, under a name that starts with the real one.
