@@ -74,8 +74,7 @@ pub fn against_volatility() -> Result<()> {
     // Its first run fills its cache of symbol tables, and is not counted.
     ensure!(volatility.run("linux.pslist", &image)?.len() > 490, "Volatility misreads the image");
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    let matching = PLUGINS.iter().filter(|(name, _)| checks.contains(&(*name).into()));
-    for plugin in matching.flat_map(|(_, plugins)| *plugins) {
+    for plugin in PLUGINS.iter().flat_map(|(_, plugins)| *plugins) {
         ours.extend(race(3, 1, [&mut check]));
         let start = Instant::now();
         let rows = volatility.run(&format!("linux.{plugin}"), &image)?.len();

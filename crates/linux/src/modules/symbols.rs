@@ -2,6 +2,7 @@
 
 use exoscope_memory::VirtAddr;
 use exoscope_types::Integer;
+use foldhash::HashSet;
 
 use super::{Module, Modules};
 use crate::kernel::Layout;
@@ -31,6 +32,7 @@ impl Layout for SymbolsLayout {
 
 impl Modules<'_, '_> {
     /// The address of each of its symbols and of that symbol's name, in the order of the first.
+    /// Where one ends and no other starts, there is an entry with a null name.
     pub fn symbols(&self, module: &Module) -> Result<Vec<(VirtAddr, VirtAddr)>, Unreadable> {
         let (look, module) = (self.look, VirtAddr(module.address));
         let layout = look.kernel.layout::<SymbolsLayout>()?;
@@ -43,6 +45,10 @@ impl Modules<'_, '_> {
             (VirtAddr(u64::from_le_bytes(entry.as_chunks().0[1])), names + name.into())
         };
         let mut symbols: Vec<_> = table.iter().map(symbol).collect();
+        let starts: HashSet<VirtAddr> = symbols.iter().map(|symbol| symbol.0).collect();
+        let ends =
+            table.iter().map(|entry| symbol(entry).0 + u64::from_le_bytes(entry.as_chunks().0[2]));
+        symbols.extend(ends.filter(|end| !starts.contains(end)).map(|end| (end, VirtAddr(0))));
         symbols.sort_unstable();
         Ok(symbols)
     }

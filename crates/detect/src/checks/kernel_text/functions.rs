@@ -60,9 +60,18 @@ impl Functions {
         start.min(at)..end.max(at + 1)
     }
 
+    /// Whether a function starts here. Between a module's functions lie its unused alternatives,
+    /// some of which lead to code that it has freed.
+    pub fn has_start(&self, at: VirtAddr) -> bool {
+        self.module.is_none()
+            || self
+                .symbols()
+                .binary_search_by_key(&at, |symbol| symbol.0)
+                .is_ok_and(|index| !self.symbols()[index].1.is_null())
+    }
+
     pub fn name(&self, places: &Places<'_, '_>, start: VirtAddr) -> String {
         let Some((module, symbols)) = &self.module else { return places.name(start) };
-        // Sections have symbols with no name.
         let names = symbols
             .iter()
             .filter(|symbol| symbol.0 == start)

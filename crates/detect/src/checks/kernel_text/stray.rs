@@ -23,7 +23,8 @@ pub(super) fn flaws(
     while at < end && decoder.set_position((at - start) as usize).is_ok() {
         let next = functions.extent(places.look, at).end.min(end);
         decoder.set_ip(at.0);
-        while decoder.ip() < next.0 && decoder.can_decode() {
+        let is_function = functions.has_start(at);
+        while is_function && decoder.ip() < next.0 && decoder.can_decode() {
             // Copying each instruction would cost as much as decoding it.
             if matches!(
                 instruction.code(),

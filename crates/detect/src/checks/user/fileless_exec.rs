@@ -153,13 +153,13 @@ impl Judge<'_, '_, '_> {
         Ok(is_suspect.then(|| self.finding(held, &inode, false)).flatten())
     }
 
-    /// The least time since an inode lost its last name. It keeps whole seconds.
+    /// The time since an inode lost its last name, by the guest's clock.
     fn deleted_for(&self, inode: &Inode) -> Duration {
         let now =
             self.look.time().ok().and_then(|time| {
                 time.booted.checked_add(time.uptime)?.duration_since(UNIX_EPOCH).ok()
             });
-        now.unwrap_or_default().saturating_sub(Duration::from_secs(inode.changed.saturating_add(1)))
+        now.unwrap_or_default().saturating_sub(inode.changed)
     }
 
     /// An updater may first move the old file aside, under a name that starts with the real one.
