@@ -169,6 +169,20 @@ fn survive_forgeries(rounds: usize) -> Result {
         ("shadow_timekeeper", 256),
         ("sys_call_table", 4096),
         ("idt_table", 4096),
+        ("x64_sys_call", 4096),
+        ("__start___jump_table", 4096),
+        ("__start_static_call_sites", 4096),
+        ("__start___tracepoints_ptrs", 4096),
+        ("ftrace_pages_start", 16),
+        ("ftrace_ops_list", 16),
+        ("kprobe_table", 512),
+        ("prog_idr", 24),
+        ("proc_root", 192),
+        ("super_blocks", 16),
+        ("init_net", 4096),
+        ("level2_kernel_pgt", 4096),
+        ("init_cred", 192),
+        ("__per_cpu_offset", 16),
     ];
     memory.look_up(&[&symbols.map(|symbol| symbol.0)[..], &["modules"]].concat())?;
     let mut places = vec![(memory.task(1)?, 3072), (memory.module("dummy")?, 1024)];
@@ -197,7 +211,7 @@ fn survive_forgeries(rounds: usize) -> Result {
             "watch --interval 0 --duration 20ms",
             "ps --json",
             "check --json",
-        ][round % 7];
+        ][round / places.len() % 7];
         let outcome = Outcome::of(
             Command::new("prlimit")
                 .args(["--data=200000000", PROGRAM])
@@ -217,7 +231,7 @@ fn survive_forgeries(rounds: usize) -> Result {
 
 #[test]
 fn forged_symbols_types_and_structures_cause_no_panic_and_no_large_allocation() -> Result {
-    survive_forgeries(210)
+    survive_forgeries(203)
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! Says whose code an address is.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 
 use exoscope_linux::{CodeMap, Look, MappedModule, Module, Owner, RegionKind, Symbol};
 use exoscope_memory::VirtAddr;
+use foldhash::HashMap;
 
 use super::gaps;
 
@@ -11,11 +12,13 @@ pub(super) struct Places<'l, 'a> {
     pub look: &'l Look<'a>,
     /// Read when first needed.
     map: OnceCell<CodeMap>,
+    /// Of each module that has been asked after, by its address.
+    symbols: RefCell<HashMap<u64, Vec<(VirtAddr, VirtAddr)>>>,
 }
 
 impl<'l, 'a> Places<'l, 'a> {
     pub fn new(look: &'l Look<'a>) -> Self {
-        Self { look, map: OnceCell::new() }
+        Self { look, map: OnceCell::new(), symbols: RefCell::default() }
     }
 
     pub fn name(&self, at: VirtAddr) -> String {
@@ -28,6 +31,22 @@ impl<'l, 'a> Places<'l, 'a> {
             Some(symbol) => format!("{}+{:#x}", symbol.name, at - symbol.address),
             None => self.outside_kernel(at),
         }
+    }
+
+    /// The same, but a module's function goes by the name in that module's own symbols.
+    pub fn function_name(&self, at: VirtAddr) -> String {
+        let in_module = || {
+            let (module, modules) = (&self.module(at)?.module, self.look.modules().ok()?);
+            let mut known = self.symbols.borrow_mut();
+            let symbols = known
+                .entry(module.address)
+                .or_insert_with(|| modules.symbols(module).unwrap_or_default());
+            let &(start, name) =
+                symbols[..symbols.partition_point(|symbol| symbol.0 <= at)].last()?;
+            let name = modules.symbol_name(Some(name).filter(|name| !name.is_null())?);
+            Some(if start == at { name.to_string() } else { format!("{name}+{:#x}", at - start) })
+        };
+        in_module().unwrap_or_else(|| self.name(at))
     }
 
     pub fn map(&self) -> &CodeMap {

@@ -164,3 +164,44 @@ fn relocations(tail: &[u8]) -> Result<Vec<(u32, Relocation)>, KernelFileError> {
     all.sort();
     Ok(all)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_part_is_relocated_as_the_whole_is(
+            bytes in prop::collection::vec(any::<u8>(), 256),
+            kinds in prop::collection::vec(0_usize..4, 28),
+            slide: u32,
+            (start, len) in (0_usize..200, 0_usize..56),
+        ) {
+            let (text, mut whole, mut lists) = (address(0x8100_0000), bytes.clone(), [vec![0], vec![0], vec![0]]);
+            for (offset, &kind) in (0..).step_by(9).zip(&kinds).filter(|(_, kind)| **kind < 3) {
+                lists[kind].push(text.0 as u32 + offset as u32);
+                let old = u64::from_le_bytes(bytes[offset..offset + 8].try_into().unwrap());
+                let new = if kind == 1 { old.wrapping_sub(slide.into()) } else { old.wrapping_add(slide.into()) };
+                let width = if kind == 0 { 8 } else { 4 };
+                whole[offset..offset + width].copy_from_slice(&new.to_le_bytes()[..width]);
+            }
+            let tail: Vec<u8> = lists.concat().into_iter().flat_map(u32::to_le_bytes).collect();
+            let shipped = Shipped {
+                text,
+                build_id: Range::default(),
+                parts: vec![(text, bytes)],
+                relocations: relocations(&tail).unwrap(),
+                sites: Vec::new(),
+                constants: Vec::new(),
+            };
+            let mut part = vec![0; len];
+            shipped.overlay(text + start as u64, slide.into(), &mut part);
+            prop_assert_eq!(&part[..], &whole[start..start + len]);
+        }
+    }
+}

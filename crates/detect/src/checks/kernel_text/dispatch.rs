@@ -93,3 +93,33 @@ fn operand(instruction: &Instruction) -> Option<u32> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const ENTRY: VirtAddr = VirtAddr(0xffff_ffff_8100_0000);
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_chain_of_comparisons_leads_each_number_to_its_branch(numbers in prop::collection::hash_set(0_u32..1000, 1..50)) {
+            // `cmp $number, %esi`, and a `je` to 64 KiB further on.
+            let link = |number: &u32| [&[0x81, 0xfe][..], &number.to_le_bytes(), &[0x0f, 0x84, 0, 0, 1, 0]].concat();
+            let code: Vec<u8> = numbers.iter().flat_map(link).collect();
+            for (start, &number) in (0..).step_by(12).map(|offset| ENTRY + offset).zip(&numbers) {
+                prop_assert_eq!(follow(ENTRY, &code, number), Some((start + 6, start + 12 + 0x10000)));
+            }
+            prop_assert_eq!(follow(ENTRY, &code, 1000), None);
+        }
+
+        #[test]
+        fn any_code_is_left_by_a_branch_within_it(code in prop::collection::vec(prop_oneof![any::<u8>(), Just(0xeb), Just(0xfe)], 0..64)) {
+            prop_assert!(follow(ENTRY, &code, 0).is_none_or(|(at, _)| at - ENTRY < code.len() as u64));
+        }
+    }
+}

@@ -131,7 +131,7 @@ fn describe(places: &Places<'_, '_>, handler: &Handler) -> Description {
         _ if standing(places, handler).0 == Standing::Listed => ("kernel".into(), "kernel".into()),
         _ => ("unknown".into(), "unknown".into()),
     };
-    Description { owner, handler: function_name(places, at), identity, writes_user_memory: false }
+    Description { owner, handler: places.function_name(at), identity, writes_user_memory: false }
 }
 
 fn describe_program(look: &Look<'_>, program: &BpfProgram) -> Description {
@@ -149,22 +149,10 @@ fn site_name(places: &Places<'_, '_>, site: &HookSite) -> GuestText {
     match site {
         // ftrace's site may lie just behind an `endbr64`.
         HookSite::Code(at) => {
-            let name = function_name(places, *at);
+            let name = places.function_name(*at);
             name.strip_suffix("+0x4").unwrap_or(&name).into()
         }
         HookSite::Named(name) => name.clone(),
         HookSite::Everywhere => "every function".into(),
     }
-}
-
-/// A module's function goes by the name in that module's own symbols.
-fn function_name(places: &Places<'_, '_>, at: VirtAddr) -> String {
-    let in_module = || {
-        let (module, modules) = (places.module(at)?, places.look.modules().ok()?);
-        let symbols = modules.symbols(&module.module).ok()?;
-        let &(start, name) = symbols[..symbols.partition_point(|symbol| symbol.0 <= at)].last()?;
-        let name = modules.symbol_name(name);
-        Some(if start == at { name.to_string() } else { format!("{name}+{:#x}", at - start) })
-    };
-    in_module().unwrap_or_else(|| places.name(at))
 }
