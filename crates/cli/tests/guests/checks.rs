@@ -47,7 +47,10 @@ impl Scene<'_> {
     /// Expects one finding with these fields, from the watch and from a cold check, and undoes it.
     #[track_caller]
     fn expect(&mut self, edit: Edit, fields: Value) -> Result {
-        let cold = run("check --json --skip kernel-text", self.guest.name());
+        let cold = run(
+            "check --json --only hidden-process,hidden-module,syscall-table,idt",
+            self.guest.name(),
+        );
         assert_eq!(
             (cold.status, cold.rows().len(), cold.stderr.as_str()),
             (Some(1), 1, ""),

@@ -23,6 +23,12 @@ macro_rules! on_each_kernel {
             $crate::support::on_each_kernel!(@ $test [$(#[$attribute])*] linux_7 V7);
         }
     };
+    ($test:ident, quick: $($quick:ident $first:ident),*; slow: $($slow:ident $second:ident),*) => {
+        mod $test {
+            $($crate::support::on_each_kernel!(@ $test [] $quick $first);)*
+            $($crate::support::on_each_kernel!(@ $test [#[ignore = "slow"]] $slow $second);)*
+        }
+    };
     (@ $test:ident [$(#[$attribute:meta])*] $name:ident $kernel:ident) => {
         #[test]
         $(#[$attribute])*
@@ -78,7 +84,7 @@ impl Outcome {
 
 /// What `check` and `watch` say of each image, and of each guest that has no monitor.
 fn is_limit_of_source(line: &str) -> bool {
-    line.ends_with("guest-hang is skipped: it needs a running guest")
+    line.ends_with(": it needs a running guest")
         || line.ends_with("so only the kernel's copies are checked")
 }
 

@@ -5,7 +5,7 @@
 
 use exoscope_linux::{Bearer, Credentials, CredentialsReader, Look, TaskId, Tasks, Unreadable};
 use exoscope_memory::VirtAddr;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::{Check, Observation, gaps};
 use crate::{CheckName, Finding};
@@ -60,6 +60,7 @@ impl Check for TaskCredentials {
             }
         }
 
+        let mut reported = HashSet::default();
         let mut histories = HashMap::with_capacity_and_hasher(all.len(), Default::default());
         for bearer in all.iter().filter(|bearer| !bearer.is_kernel_thread && !bearer.task.in_exec) {
             let Ok(now) = reader.read(bearer.own) else { continue };
@@ -70,6 +71,8 @@ impl Check for TaskCredentials {
                 .or_else(|| if is_known { None } else { unearned(&reader, bearer, &now, settled) });
             let settled = if is_known { Some(now) } else { settled };
             histories.insert(bearer.task, History { last: (now, fault.is_none()), settled });
+            // Threads share their credentials, and the first thread comes first.
+            let fault = fault.filter(|_| reported.insert(bearer.task.pid));
             suspects.extend(fault.and_then(|fault| finding(look, &tasks, bearer, &now, fault)));
         }
         if damage.is_empty() {
@@ -166,7 +169,7 @@ fn finding(
     now: &Credentials,
     Fault(reason, what, proof): Fault,
 ) -> Option<Finding> {
-    let TaskId { pid, address, start_time, .. } = bearer.task;
+    let TaskId { pid, address, .. } = bearer.task;
     let name = tasks.name(address).ok()?.name();
     let [uid, euid, _] = now.uids;
     let evidence = format!(
@@ -176,7 +179,7 @@ fn finding(
     let finding = Finding::new(
         look.kernel,
         CheckName::Credentials,
-        format!("{address} {start_time}"),
+        pid,
         format!("process {pid} ({name}) {what}"),
         evidence,
     )
