@@ -125,10 +125,12 @@ int main(int argc, char **argv)
 		attach_link(load(BPF_PROG_TYPE_RAW_TRACEPOINT, ONLY_RETURN, 0, 0), where);
 	else if (!strcmp(kind, "fentry"))
 		attach_link(load(BPF_PROG_TYPE_TRACING, ONLY_RETURN, BPF_TRACE_FENTRY, function_id(where)), NULL);
+	else if (!strcmp(kind, "fmod"))
+		attach_link(load(BPF_PROG_TYPE_TRACING, ONLY_RETURN, BPF_MODIFY_RETURN, function_id(where)), NULL);
 	else if (!strcmp(kind, "seccomp"))
 		allow_all_calls();
 	else
-		errx(2, "usage: bpf kprobe|fentry FUNCTION | event|writer GROUP/EVENT | raw TRACEPOINT | seccomp all");
+		errx(2, "usage: bpf kprobe|fentry|fmod FUNCTION | event|writer GROUP/EVENT | raw TRACEPOINT | seccomp all");
 	if ((pid = must(fork(), "fork"))) {
 		dprintf(1, "%d\n", pid);
 		return 0;

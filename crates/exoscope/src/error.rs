@@ -73,6 +73,7 @@ impl fmt::Display for Error {
         let verb = match self.problem.kind {
             ErrorKind::Unwritable => "write",
             ErrorKind::Refused | ErrorKind::Interrupted => "dump",
+            ErrorKind::WrongKernel => "check",
             _ => "read",
         };
         write!(f, "cannot {verb} \"{}\": {}", self.target, self.problem.cause)

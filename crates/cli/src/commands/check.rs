@@ -26,7 +26,12 @@ pub fn run(args: &args::Check, format: Format) -> Result<Status, Failure> {
                 Err(failure) => Err(failure),
             };
         }
-        if !report.incomplete.is_empty() || report.completed.is_empty() {
+        if report.incomplete.is_empty() && report.completed.is_empty() {
+            let cause =
+                format!("none of the chosen checks applies to \"{}\"", escaped(guest.name()));
+            return Err(Failure::new(cause, "`exoscope info` lists those that do"));
+        }
+        if !report.incomplete.is_empty() {
             return Err(Failure::new(
                 format!(
                     "cannot check all of \"{}\", so it may not be clean",

@@ -22,7 +22,7 @@ const AFTER_SILENCE: Duration = Duration::from_secs(15);
 
 pub(super) struct CpuState {
     may_pause: bool,
-    is_probe: bool,
+    purpose: Purpose,
     vcpus: Vec<Vcpu>,
     silent_at: Option<Instant>,
     /// Why there are no registers, if the user may not expect that.
@@ -36,7 +36,7 @@ impl CpuState {
     pub fn new(setup: &Setup) -> Self {
         Self {
             may_pause: setup.may_pause,
-            is_probe: setup.purpose == Purpose::Probe,
+            purpose: setup.purpose,
             vcpus: Vec::new(),
             silent_at: None,
             limit: None,
@@ -55,7 +55,7 @@ impl Check for CpuState {
                     Some("this source gives no registers, so only the kernel's copies are checked")
             }
             Some(registers)
-                if !self.is_probe
+                if self.purpose != Purpose::Probe
                     && (self.may_pause || !registers.pauses())
                     && self.silent_at.is_none_or(|then| then.elapsed() >= AFTER_SILENCE) =>
             {
@@ -79,7 +79,8 @@ impl Check for CpuState {
         let judge =
             Judge { places: Places::new(look), idt, protections: look.supervisor_protections()? };
         let mut suspects = Vec::new();
-        if look.phase()? == Phase::Running && !look.is_plugging_cpus() {
+        let is_plugging = look.is_plugging_cpus();
+        if look.phase()? == Phase::Running && !is_plugging {
             if !self.vcpus.is_empty() {
                 let own = self.vcpus.iter().filter(|vcpu| runs_this_kernel(look, vcpu, entry));
                 self.in_registers = own.flat_map(|vcpu| judge.registers(vcpu)).collect();
@@ -93,7 +94,10 @@ impl Check for CpuState {
         }
         Ok(Observation {
             suspects,
-            gaps: Vec::new(),
+            gaps: Vec::from_iter(
+                (is_plugging && self.purpose == Purpose::Once)
+                    .then(|| "the kernel says that it is starting or stopping a CPU".into()),
+            ),
             limits: Vec::from_iter(self.limit.map(String::from)),
         })
     }

@@ -61,8 +61,11 @@ impl FunctionPointers {
             let name = || if before.is_null() { "nothing".into() } else { places.name(before) };
             return (before != slot.value).then(name);
         }
+        // An older kernel may have that function in a sibling member.
+        let expected =
+            slot.expected.filter(|_| slot.role != Role::Operation || !slot.value.is_null());
         if let Some(name) =
-            slot.expected.filter(|&name| !self.is_as_expected(places.look, name, slot.value))
+            expected.filter(|&name| !self.is_as_expected(places.look, name, slot.value))
         {
             return Some(name.into());
         }

@@ -8,6 +8,8 @@ use foldhash::HashMap;
 
 use super::gaps;
 
+const FILLER: u8 = 0xcc;
+
 pub(super) struct Places<'l, 'a> {
     pub look: &'l Look<'a>,
     /// Read when first needed.
@@ -36,17 +38,36 @@ impl<'l, 'a> Places<'l, 'a> {
     /// The same, but a module's function goes by the name in that module's own symbols.
     pub fn function_name(&self, at: VirtAddr) -> String {
         let in_module = || {
-            let (module, modules) = (&self.module(at)?.module, self.look.modules().ok()?);
-            let mut known = self.symbols.borrow_mut();
-            let symbols = known
-                .entry(module.address)
-                .or_insert_with(|| modules.symbols(module).unwrap_or_default());
-            let &(start, name) =
-                symbols[..symbols.partition_point(|symbol| symbol.0 <= at)].last()?;
-            let name = modules.symbol_name(Some(name).filter(|name| !name.is_null())?);
+            let (start, name) = self.module_symbol(at)?;
+            let name = self.look.modules().ok()?.symbol_name(name);
             Some(if start == at { name.to_string() } else { format!("{name}+{:#x}", at - start) })
         };
         in_module().unwrap_or_else(|| self.name(at))
+    }
+
+    /// Whether a symbol of a module's starts here, or code that is no module's lies here.
+    pub fn is_entry(&self, at: VirtAddr) -> bool {
+        match self.module(at) {
+            Some(_) => self.module_symbol(at).is_some_and(|(start, _)| start == at),
+            None => {
+                self.owner(at).is_none()
+                    && self.look.mapping(at).is_some_and(|mapping| mapping.executable)
+                    && self.look.space.word(at) != Ok(FILLER)
+            }
+        }
+    }
+
+    /// Where the symbol of a module's that holds an address starts, and where its name is.
+    fn module_symbol(&self, at: VirtAddr) -> Option<(VirtAddr, VirtAddr)> {
+        let (module, modules) = (&self.module(at)?.module, self.look.modules().ok()?);
+        let mut known = self.symbols.borrow_mut();
+        let symbols = known
+            .entry(module.address)
+            .or_insert_with(|| modules.symbols(module).unwrap_or_default());
+        symbols[..symbols.partition_point(|symbol| symbol.0 <= at)]
+            .last()
+            .copied()
+            .filter(|symbol| !symbol.1.is_null())
     }
 
     pub fn map(&self) -> &CodeMap {

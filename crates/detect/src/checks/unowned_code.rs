@@ -82,7 +82,9 @@ impl Check for UnownedCode {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
         let text = whole_pages(&look.kernel.image()?.text);
         if !look.has_no_execute() || !look.protects_pages() {
-            return Err(Missing::Mechanism("pages that cannot be executed").into());
+            return Err(
+                Missing::Mechanism("the rights of its pages (rodata=off or noexec=off)").into()
+            );
         }
         let mut observation = Observation::default();
         if self.purpose == Purpose::Probe || look.phase()? != Phase::Running {
@@ -113,6 +115,12 @@ impl Check for UnownedCode {
         };
         self.settled = self.seen.iter().filter(is_settled).map(|(&start, _)| start).collect();
         let settled = stretches.iter().filter(|range| self.settled.contains(&range.start));
+        if self.purpose == Purpose::Once
+            && let Some(range) = stretches.iter().find(|range| !self.settled.contains(&range.start))
+        {
+            let start = range.start;
+            observation.gaps.push(format!("nobody owns the code at {start}, while the kernel says that it is loading or freeing some"));
+        }
         observation.suspects = settled.map(|range| judge.finding(range)).collect();
         Ok(observation)
     }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use exoscope_memory::{PAGE_SIZE, PhysAddr, VirtAddr};
+use exoscope_memory::x86_64::Mapping;
+use exoscope_memory::{CHUNK_SIZE, PAGE_SIZE, PhysAddr, VirtAddr};
 
 use crate::kernel::Layout;
 use crate::locate::IMAGE;
@@ -80,16 +81,30 @@ impl Look<'_> {
         Ok(PhysAddr(self.own_frame(at)?))
     }
 
-    /// Whether the kernel makes its code and constants read-only. `rodata=off` stops that.
+    /// Whether the kernel makes its code and constants read-only. `rodata=off` stops that, but its
+    /// flag alone is not believed.
     pub fn protects_pages(&self) -> bool {
         let flag = self.kernel.layout::<Bases>().ok().and_then(|bases| bases.is_protecting);
         flag.is_none_or(|flag| self.space.word(flag) != Ok(0_u8))
+            || self.kernel.image().is_ok_and(|image| {
+                self.mapping(image.text.start).is_some_and(|code| !code.writable)
+            })
     }
 
     /// Whether the kernel can mark a page as not executable.
     pub fn has_no_execute(&self) -> bool {
         let mask = self.kernel.layout::<Bases>().ok().and_then(|bases| bases.page_flags);
         mask.is_none_or(|mask| self.space.word::<u64>(mask).is_ok_and(|mask| mask >> 63 != 0))
+            || self.kernel.image().is_ok_and(|image| {
+                self.mapping(image.rodata.start).is_some_and(|data| !data.executable)
+            })
+    }
+
+    /// How an address is mapped, if it is.
+    pub fn mapping(&self, at: VirtAddr) -> Option<Mapping> {
+        let start = at - at.0 % CHUNK_SIZE;
+        let mappings = self.kernel.page_tables.mappings(self.space.view(), start..start + 1);
+        mappings.into_iter().find(|mapping| at - mapping.start < mapping.len)
     }
 
     /// The code that starts CPUs, calls Hyper-V, or hands over to another kernel.

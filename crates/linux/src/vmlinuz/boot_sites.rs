@@ -67,6 +67,7 @@ pub(super) fn read(
     sections: &[Section<'_>],
 ) -> Result<(Vec<BootSite>, Vec<String>), KernelFileError> {
     let (mut sites, mut constants) = (Vec::new(), Vec::new());
+    let layout = alternative_layout(sections);
     for section in sections {
         let entries = |size: usize| {
             (0..)
@@ -105,7 +106,7 @@ pub(super) fn read(
                 }))
             }
             (".altinstructions", _) => {
-                let (size, len, replacement_len) = alternative_layout(sections)
+                let (size, len, replacement_len) = layout
                     .ok_or(KernelFileError::Unsupported("has no BTF for its alternatives"))?;
                 sites.extend(entries(size).map(|(entry, bytes)| BootSite {
                     at: relative(entry, bytes),

@@ -52,7 +52,7 @@ pub enum KernelFileError {
 pub enum WrongKernel {
     /// It is another build.
     #[error(
-        "the file is not this guest's kernel: it is \"{file}\", and the guest runs \"{guest}\""
+        "the kernel file is not this guest's kernel: it is \"{file}\", and the guest runs \"{guest}\""
     )]
     OtherBuild {
         /// The file's line for `/proc/version`.

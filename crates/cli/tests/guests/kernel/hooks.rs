@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 use super::stage::{Mark, Stage};
 use crate::support::{Records, Result, has};
 
-const OF_MODULE: [(&str, &str, &str); 3] = [
+const OF_MODULE: [(&str, &str, &str); 4] = [
     ("ftrace", "__x64_sys_sysfs", "on_entry"),
     ("kprobe", "__x64_sys_ustat", "on_probe"),
+    ("kprobe", "__x64_sys_mincore", "on_return"),
     ("tracepoint", "suspend_resume", "on_suspend"),
 ];
 
@@ -68,8 +69,8 @@ pub fn hidden_and_unknown_owners_are_found(stage: &mut Stage<'_, impl Words>) ->
 pub fn redirections_are_found(stage: &mut Stage<'_, impl Words>) -> Result {
     stage.guest.run("insmod /fixtures/lab_hooks.ko function=__x64_sys_getdents redirects=1")?;
     stage.guest.run("insmod /fixtures/lab_patch.ko function=__x64_sys_tkill")?;
-    let writer = stage.guest.run("/fixtures/bpf writer syscalls/sys_exit_getdents")?;
-    let marks = [("ftrace", "__x64_sys_getdents"), ("livepatch", "__x64_sys_tkill"), ("bpf", "sys_exit_getdents")]
+    let writer = stage.guest.run("echo $(/fixtures/bpf writer syscalls/sys_exit_getdents; /fixtures/bpf fmod security_settime64)")?;
+    let marks = [("ftrace", "__x64_sys_getdents"), ("livepatch", "__x64_sys_tkill"), ("bpf", "sys_exit_getdents"), ("bpf", "security_settime64")]
         .map(|(mechanism, site)| Mark::seen(json!({"check": "tracing-hook", "severity": "high", "mechanism": mechanism, "site": site})));
     stage.expect_until(marks.into(), &format!("rmmod lab_hooks && kill {writer} && {REMOVE_PATCH}"))
 }

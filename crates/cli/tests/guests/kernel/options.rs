@@ -49,10 +49,27 @@ fn checks_are_chosen_findings_are_allowed_and_floods_are_folded() -> Result {
     run(&format!("check {allow}"), name).assert_error("line 1: \"Known\" is no check's name");
     run("watch --allow /absent", name).assert_error("No such file");
 
-    // This kernel no longer calls through its table.
+    guest.run(
+        "mkdir /group && mount -t cgroup -o none,name=lab,release_agent=/tmp/agent none /group",
+    )?;
+    assert_eq!(watching.next("finding")?["identity"], "release_agent=/tmp/agent");
+
+    // A lock that seems to be held excuses code, but does not make a check clean.
     let memory = guest.memory()?;
-    let (table, elsewhere) =
-        (memory.symbol("sys_call_table")?, memory.symbol("__x64_sys_getpid")? + 1);
+    memory.look_up(&["kprobe_mutex", "init_task", "sys_call_table", "__x64_sys_getpid"])?;
+    let table = memory.symbol("sys_call_table")?;
+    guest.run(&format!("insmod /fixtures/lab_pages.ko writable={table} remapped={table}"))?;
+    let edit = memory.write(&[(memory.symbol("kprobe_mutex")?, memory.symbol("init_task")?)])?;
+    let excused = run("check --only unowned-code", name);
+    memory.undo(edit)?;
+    guest.run("rmmod lab_pages")?;
+    assert!(
+        excused.status != Some(0) && excused.stderr.contains("nobody owns the code at"),
+        "{excused:?}"
+    );
+
+    // This kernel no longer calls through its table.
+    let elsewhere = memory.symbol("__x64_sys_getpid")? + 1;
     let edit =
         memory.write(&Vec::from_iter((0..100).map(|number| (table + 8 * number, elsewhere))))?;
     let rows = run("check --json --only syscall-table", name).rows();

@@ -43,7 +43,7 @@ pub fn marks(stage: &Stage<'_, impl Words>) -> Result<Vec<Mark>> {
         mark(borrower, "borrowed", &lend(borrower, memory.read(own(1)?)?)?)?,
         mark(overwritten, "overwritten", &[(member(overwritten, "uid")?, 0)])?,
         mark(promoted, "gained", &as_root)?,
-        mark(empowered, "gained", &[(member(empowered, "cap_effective")?, 1 << 21)])?,
+        mark(empowered, "gained", &[(member(empowered, "cap_effective")?, (1 << 38) - 1)])?,
         helper("modprobe_path", "/tmp/absent", "/tmp/absent")?,
         helper("core_pattern", "|/bin/sh /dev/shm/absent %p", "/dev/shm/absent")?,
         helper("poweroff_cmd", "/usr/.absent/off now", "/usr/.absent/off")?,

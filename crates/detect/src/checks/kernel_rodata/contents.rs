@@ -34,6 +34,7 @@ impl<'l, 'a> DataJudge<'l, 'a> {
             image.module_area.contains(&value)
                 && value.0.trailing_zeros() < MASK_ZEROS
                 && look.space.translate(value).is_ok()
+                && self.places.is_entry(value)
         };
         let words =
             live.as_chunks().0.iter().map(|&word| VirtAddr(u64::from_le_bytes(word))).enumerate();

@@ -44,6 +44,10 @@ impl Check for KernelRodata {
                 _ => None,
             };
             observation.suspects.extend(suspects);
+            let is_unprotected = self.purpose != Purpose::Probe && !look.protects_pages();
+            observation.limits.extend(
+                is_unprotected.then(|| "this kernel leaves its pages writable (rodata=off)".into()),
+            );
         }
         Ok(observation)
     }

@@ -15,6 +15,7 @@ use exoscope_linux::{Look, Module, Reference, RegionKind, Site, SiteKind, Unread
 use exoscope_memory::{ReadError, VirtAddr};
 
 use self::functions::Functions;
+use self::probes::Probes;
 use self::sites::SiteJudge;
 use super::patrol::{Case, Fault, Judge, Patrol, Sample, Verdict, differences, hex};
 use super::places::Places;
@@ -80,6 +81,7 @@ struct TextJudge<'l, 'a> {
     places: Places<'l, 'a>,
     reference: Option<&'l Reference>,
     sites: SiteJudge,
+    probes: Probes,
     ftrace_sites: OnceCell<Vec<(VirtAddr, bool)>>,
     lock_prefixes: OnceCell<Vec<VirtAddr>>,
 }
@@ -125,7 +127,7 @@ impl<'a> Judge<'a> for TextJudge<'_, 'a> {
         start: VirtAddr,
         read: impl FnOnce() -> Result<Vec<u8>, ReadError>,
     ) -> Result<Sample, ReadError> {
-        probes::sample_without_probes(self.look(), start, read)
+        self.probes.sample_without(self.look(), start, read)
     }
 
     fn records(&self) -> u64 {
@@ -217,6 +219,7 @@ impl<'l, 'a> TextJudge<'l, 'a> {
             places: Places::new(look),
             reference,
             sites: SiteJudge::default(),
+            probes: Probes::default(),
             ftrace_sites: OnceCell::new(),
             lock_prefixes: OnceCell::new(),
         }

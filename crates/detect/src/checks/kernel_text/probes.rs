@@ -1,5 +1,8 @@
 //! Takes kprobes out of a copy of some code.
 
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
 use exoscope_linux::{Kprobe, Look};
 use exoscope_memory::{ReadError, ReadPlan, VirtAddr};
 
@@ -7,29 +10,49 @@ use crate::checks::patrol::Sample;
 
 const INT3: u8 = 0xcc;
 const JUMP: u8 = 0xe9;
+/// Reading a long table of probes may take a tenth of the time at most.
+const REST_PER_READ: u32 = 10;
 
-/// A probe is recorded before it is armed and after it is disarmed, so one of two reads has it.
-pub(super) fn sample_without_probes(
-    look: &Look<'_>,
-    start: VirtAddr,
-    read: impl FnOnce() -> Result<Vec<u8>, ReadError>,
-) -> Result<Sample, ReadError> {
-    let state = |look: &Look<'_>| {
-        (look.is_patching(), look.kprobes().map(|walk| walk.items).unwrap_or_default())
-    };
-    let (was_patching, earlier) = state(look);
-    let bytes = read()?;
-    let (is_patching, later) = look.afresh(&mut ReadPlan::default(), state);
-    let mut sample = Sample { bytes, is_probed: false, is_patching: was_patching || is_patching };
-    for probe in earlier.iter().chain(&later) {
-        if let Some(code) = usize::try_from(probe.site - start)
-            .ok()
-            .and_then(|offset| sample.bytes.get_mut(offset..))
-        {
-            sample.is_probed |= remove(probe, code);
+/// The probes as they were last read in this look, and when they may be read again.
+#[derive(Default)]
+pub(super) struct Probes(RefCell<Option<(Vec<Kprobe>, Instant)>>);
+
+impl Probes {
+    /// A probe is recorded before it is armed and after it is disarmed, so one of two reads has it.
+    pub fn sample_without(
+        &self,
+        look: &Look<'_>,
+        start: VirtAddr,
+        read: impl FnOnce() -> Result<Vec<u8>, ReadError>,
+    ) -> Result<Sample, ReadError> {
+        let mut known = self.0.borrow_mut();
+        let (earlier, due) = known.get_or_insert_with(|| table(look));
+        let was_patching = look.is_patching();
+        let bytes = read()?;
+        let (is_patching, later) = look.afresh(&mut ReadPlan::default(), |look| {
+            (look.is_patching(), (Instant::now() >= *due).then(|| table(look)))
+        });
+        let mut sample =
+            Sample { bytes, is_probed: false, is_patching: was_patching || is_patching };
+        for probe in earlier.iter().chain(later.iter().flat_map(|(probes, _)| probes)) {
+            if let Some(code) = usize::try_from(probe.site - start)
+                .ok()
+                .and_then(|offset| sample.bytes.get_mut(offset..))
+            {
+                sample.is_probed |= remove(probe, code);
+            }
         }
+        *known = later.or(known.take());
+        Ok(sample)
     }
-    Ok(sample)
+}
+
+fn table(look: &Look<'_>) -> (Vec<Kprobe>, Instant) {
+    const SHORT: usize = 256;
+    let start = Instant::now();
+    let probes = look.kprobes().map(|walk| walk.items).unwrap_or_default();
+    let rest = if probes.len() > SHORT { start.elapsed() * REST_PER_READ } else { Duration::ZERO };
+    (probes, start + rest)
 }
 
 fn remove(probe: &Kprobe, code: &mut [u8]) -> bool {

@@ -2,7 +2,7 @@
 
 use exoscope_linux::{Owner, Site, thunk_register};
 use exoscope_memory::VirtAddr;
-use iced_x86::{Code, Decoder, DecoderOptions, Instruction, OpKind};
+use iced_x86::{Code, Decoder, DecoderOptions, Instruction, OpKind, Register};
 
 use super::Flaw;
 use super::functions::Functions;
@@ -19,21 +19,16 @@ pub(super) fn flaws(
     let Ok(image) = places.look.kernel.image() else { return Vec::new() };
     let mut decoder = Decoder::with_ip(64, code, start.0, DecoderOptions::NONE);
     let (mut flaws, mut at, end) = (Vec::new(), start, start + code.len() as u64);
-    let (mut instruction, mut previous) = (Instruction::new(), Instruction::new());
+    let (mut instruction, mut carried) = (Instruction::new(), None);
     while at < end && decoder.set_position((at - start) as usize).is_ok() {
         let next = functions.extent(places.look, at).end.min(end);
         decoder.set_ip(at.0);
         let is_function = functions.has_start(at);
         while is_function && decoder.ip() < next.0 && decoder.can_decode() {
-            // Copying each instruction would cost as much as decoding it.
-            if matches!(
-                instruction.code(),
-                Code::Mov_r64_imm64 | Code::Mov_rm64_imm32 | Code::Pushq_imm32
-            ) {
-                previous = instruction;
-            }
             decoder.decode_out(&mut instruction);
-            let Some((from, target)) = branch(places, &previous, &instruction) else { continue };
+            let Some((from, target)) = branch(places, functions, &mut carried, &instruction) else {
+                continue;
+            };
             let is_near = image.whole.contains(&target) || functions.range().contains(&target);
             if !is_near
                 && sites.binary_search_by_key(&from, |site| site.address).is_err()
@@ -49,36 +44,83 @@ pub(super) fn flaws(
     flaws
 }
 
+/// A constant that the instructions just before have left in a register, or else on top of the stack.
+#[derive(Clone, Copy)]
+struct Carried {
+    from: u64,
+    value: u64,
+    register: Option<Register>,
+}
+
 /// Where a branch whose target is written in the code starts, and that target.
 #[inline]
 fn branch(
     places: &Places<'_, '_>,
-    previous: &Instruction,
+    functions: &Functions,
+    carried: &mut Option<Carried>,
     instruction: &Instruction,
 ) -> Option<(VirtAddr, VirtAddr)> {
-    let before =
-        if previous.next_ip() == instruction.ip() { previous.code() } else { Code::INVALID };
-    let (from, target) = match (instruction.code(), before) {
+    let (from, before) = (instruction.ip(), carried.take());
+    let register = (instruction.op0_kind() == OpKind::Register).then(|| instruction.op0_register());
+    let held_in = |register| before.filter(|before| before.register == register);
+    let (from, target) = match instruction.code() {
+        Code::Mov_r64_imm64 | Code::Mov_rm64_imm32 if register.is_some() => {
+            *carried = Some(Carried { from, value: instruction.immediate(1), register });
+            return None;
+        }
+        Code::Pushq_imm32 => {
+            *carried = Some(Carried { from, value: instruction.immediate(0), register: None });
+            return None;
+        }
+        Code::Push_r64 => {
+            *carried = held_in(register).map(|held| Carried { register: None, ..held });
+            return None;
+        }
+        Code::Mov_rm32_imm32
+            if (instruction.memory_base(), instruction.memory_displacement64())
+                == (Register::RSP, 4) =>
+        {
+            let high = instruction.immediate(1) << 32;
+            *carried = held_in(None)
+                .map(|held| Carried { value: high | held.value & 0xffff_ffff, ..held });
+            return None;
+        }
+        Code::Retnq => held_in(None).map(|held| (held.from, held.value))?,
+        Code::Jmp_rm64 | Code::Call_rm64 if register.is_some() => {
+            held_in(register).map(|held| (held.from, held.value))?
+        }
+        // Its target lies among the code.
+        Code::Jmp_rm64 | Code::Call_rm64 if instruction.is_ip_rel_memory_operand() => {
+            let slot = Some(VirtAddr(instruction.memory_displacement64()))
+                .filter(|slot| functions.range().contains(slot))?;
+            (from, places.look.follow(slot).ok()?.0)
+        }
         _ if instruction.op0_kind() == OpKind::NearBranch64 => {
-            (instruction, instruction.near_branch64())
-        }
-        (Code::Jmp_rm64 | Code::Call_rm64, Code::Mov_r64_imm64 | Code::Mov_rm64_imm32)
-            if instruction.op0_kind() == OpKind::Register
-                && instruction.op0_register() == previous.op0_register() =>
-        {
-            (previous, previous.immediate(1))
-        }
-        (Code::Retnq, Code::Pushq_imm32) => (previous, previous.immediate(0)),
-        // Its target follows it.
-        (Code::Jmp_rm64, _)
-            if instruction.is_ip_rel_memory_operand()
-                && instruction.memory_displacement64() == instruction.next_ip() =>
-        {
-            (instruction, places.look.follow(VirtAddr(instruction.next_ip())).ok()?.0)
+            let target = instruction.near_branch64();
+            let held = before.filter(|held| is_thunk_for(places, VirtAddr(target), held));
+            held.map_or((from, target), |held| (held.from, held.value))
         }
         _ => return None,
     };
-    Some((VirtAddr(from.ip()), VirtAddr(target)))
+    Some((VirtAddr(from), VirtAddr(target)))
+}
+
+/// Whether this is one of the kernel's thunks that go on to what is held.
+fn is_thunk_for(places: &Places<'_, '_>, at: VirtAddr, held: &Carried) -> bool {
+    let look = places.look;
+    let suffix = || {
+        held.register.map_or("_return_thunk".into(), |register| {
+            format!("_thunk_{register:?}").to_lowercase()
+        })
+    };
+    // Nearly every such constant is a number, or the kernel's own data.
+    look.kernel.image().is_ok_and(|image| !image.whole.contains(&VirtAddr(held.value)))
+        && look.space.translate(VirtAddr(held.value)).is_ok()
+        && look
+            .kernel
+            .symbols
+            .at(at)
+            .any(|symbol| symbol.name.as_bytes().ends_with(suffix().as_bytes()))
 }
 
 fn is_stray(places: &Places<'_, '_>, functions: &Functions, target: VirtAddr) -> bool {

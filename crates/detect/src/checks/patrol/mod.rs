@@ -27,6 +27,8 @@ const MAX_BYTES: u64 = 512 << 20;
 /// The share of the time that a watch may spend. A slow host then takes longer to get round.
 const DUTY: f64 = 0.2;
 const LEAST_BUDGET: Duration = Duration::from_millis(2);
+/// The guest says whether it is patching, so a watch believes that for no longer than this.
+const LONGEST_PATCH: Duration = Duration::from_secs(30);
 const ROLL_CALLS_PER_PERIOD: u32 = 5;
 
 /// Says what is wrong with one kind of memory, in one look.
@@ -184,6 +186,18 @@ impl<N> Patrol<N> {
         observation
             .gaps
             .extend(slices().find_map(|trouble| trouble.gap).map(|error| error.to_string()));
+        let patience = if period.is_some() { LONGEST_PATCH } else { Duration::ZERO };
+        let mut excused = self
+            .areas
+            .iter()
+            .flat_map(|area| &area.slices)
+            .filter_map(|slice| slice.provisional_since);
+        if excused.any(|since| since.elapsed() >= patience) {
+            observation.gaps.push(
+                "a site is out of step with its record, while the kernel says that it is patching"
+                    .into(),
+            );
+        }
         self.rests_since = Instant::now();
         Ok(observation)
     }

@@ -21,6 +21,8 @@ pub(super) struct Slice {
     /// Of the bytes that were last judged, while that verdict stands.
     hash: Option<u64>,
     rests_on_records: bool,
+    /// Since when each verdict has excused something as being patched.
+    pub provisional_since: Option<Instant>,
     /// Compressed, since all of them together would be most of the heap.
     baseline: Option<Box<[u8]>>,
     /// The parts that were wrong from the start, whose baseline is no good. Nothing until that is known.
@@ -44,6 +46,7 @@ impl Slice {
             range,
             hash: None,
             rests_on_records: false,
+            provisional_since: None,
             baseline: None,
             tainted: None,
         }
@@ -59,7 +62,9 @@ impl Slice {
             (_, Some(trouble)) if trouble.is_in_doubt(now) => Some((false, trouble.judged_at)),
             (None, _) => Some((false, now)),
             (Some(due), _) if repeats && due <= now => Some((true, due)),
-            (_, trouble) => trouble.as_ref().map(|_| (true, now)),
+            (_, trouble) => {
+                (trouble.is_some() || self.provisional_since.is_some()).then_some((true, now))
+            }
         }
     }
 
@@ -159,6 +164,8 @@ impl Slice {
         );
         (self.hash, self.rests_on_records) =
             (Some(hash).filter(|_| !verdict.is_provisional), verdict.rests_on_records);
+        self.provisional_since =
+            verdict.is_provisional.then(|| self.provisional_since.unwrap_or_else(Instant::now));
         Ok(self.findings(verdict.faults))
     }
 
