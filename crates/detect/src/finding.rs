@@ -90,6 +90,11 @@ impl Finding {
         self.facts.iter().find(|fact| fact.0 == name).map(|fact| &fact.1)
     }
 
+    /// How many conditions it stands for. A fold stands for many.
+    pub(crate) fn count(&self) -> u64 {
+        if let Some(&Fact::Number(count)) = self.fact("count") { count } else { 1 }
+    }
+
     /// The identity by which an [`AllowList`](crate::AllowList) accepts it, if it has one.
     pub fn allow_as(&self) -> Option<String> {
         let Some(Fact::Text(identity)) = self.fact("identity") else { return None };

@@ -93,10 +93,7 @@ impl Folder {
         let fold = &mut self.folds[index];
         let (_, gravest, count) = fold.gathering.as_mut()?;
         fold.members.insert(finding.id.clone());
-        *count += match finding.fact("count") {
-            Some(&Fact::Number(count)) => count,
-            _ => 1,
-        };
+        *count += finding.count();
         if finding.severity > gravest.severity {
             *gravest = finding;
         }

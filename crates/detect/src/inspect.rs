@@ -53,7 +53,7 @@ impl Report {
                 self.completed.push(check);
                 continue;
             };
-            let count = 1 + suspects.count();
+            let count = first.count() + suspects.map(Finding::count).sum::<u64>();
             self.incomplete.push((
                 check,
                 format!("{count} unconfirmed, such as \"{}\": {REASON}", first.summary),

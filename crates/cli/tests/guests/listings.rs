@@ -9,10 +9,14 @@ use exoscope_linux::Search;
 use crate::oracle::{assert_modules, assert_tasks, populate};
 use crate::support::{Outcome, Result, on_each_kernel, qmp, run};
 
-on_each_kernel!(equal_proc_with_four_levels);
+on_each_kernel!(equal_proc_with_four_levels,
+    quick: linux_6_12 V6_12;
+    slow: linux_5_10 V5_10, linux_6_1 V6_1, linux_6_12_rt V6_12_RT, linux_7 V7);
 on_each_kernel!(equal_proc_with_four_levels_and_isolation);
 on_each_kernel!(equal_proc_with_five_levels);
-on_each_kernel!(equal_proc_with_five_levels_and_isolation);
+on_each_kernel!(equal_proc_with_five_levels_and_isolation,
+    quick: linux_6_12 V6_12;
+    slow: linux_5_10 V5_10, linux_6_1 V6_1, linux_6_12_rt V6_12_RT, linux_7 V7);
 
 fn equal_proc_with_four_levels(kernel: Kernel) -> Result {
     let guest = compare(&Machine::new(kernel))?;

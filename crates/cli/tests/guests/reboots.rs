@@ -50,6 +50,7 @@ fn three_are_followed_live_and_from_the_ram_file() -> Result {
 }
 
 #[test]
+#[ignore = "slow"]
 fn three_are_followed_with_no_monitor_when_each_kernel_lands_on_the_last() -> Result {
     let guest = Machine {
         ram: Ram::Private,

@@ -13,6 +13,7 @@ pub type Result<T = (), E = anyhow::Error> = std::result::Result<T, E>;
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_exoscope");
 
 /// A module with one test for each lab kernel, which calls the function of the module's name.
+/// Some of them may be left to the slow tests.
 macro_rules! on_each_kernel {
     ($(#[$attribute:meta])* $test:ident) => {
         mod $test {

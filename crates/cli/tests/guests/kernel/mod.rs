@@ -94,10 +94,12 @@ fn an_image_and_a_late_watch_show_what_was_done_before() -> Result {
     let count = marks.iter().filter(|mark| mark.proof <= stage::Proof::File).count();
     let found = (0..count).map(|_| late.next("finding")).collect::<Result<Vec<_>>>()?;
     stage::assert_found(&found, &marks, stage::Proof::File);
-    // What has only its baseline against it would be a change once it is put back.
-    stage.undo(marks.into_iter().filter(|mark| mark.proof <= stage::Proof::File))?;
+    // What the baseline has taken for the kernel's own would be a change once it is put back. That
+    // goes for the security hook too, since it lies among the constants that the boot writes.
+    marks.retain(|mark| mark.proof <= stage::Proof::File && mark.fields["member"] != "settime");
+    stage.undo(marks)?;
     guest.run("rmmod lab_cpu")?;
-    (0..count).try_for_each(|_| late.next("cleared").map(drop))?;
+    (1..count).try_for_each(|_| late.next("cleared").map(drop))?;
     late.stop()?;
     assert_eq!(late.of_kind("finding").len(), count);
     Ok(())
