@@ -5,6 +5,7 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use anyhow::Result;
+use exoscope::CheckName::{HiddenModule, HiddenProcess, Idt, SyscallTable};
 use exoscope::{Watch, WatchOptions};
 use exoscope_lab::{Guest, Kernel, Machine, Ram};
 
@@ -64,11 +65,12 @@ pub fn run() -> Result<()> {
 
         let mut options = WatchOptions::default();
         options.interval = Duration::ZERO;
+        options.checks.only = vec![HiddenProcess, HiddenModule, SyscallTable, Idt];
         let mut watches =
             [Watch::open(small.name(), &options)?, Watch::open(large.name(), &options)?];
         let [mut few, mut many] = watches.each_mut().map(|watch| || drop(watch.sweep().unwrap()));
         scaling(
-            &format!("sweep and all checks, 5,000 : 500, {label}"),
+            &format!("sweep and four checks, 5,000 : 500, {label}"),
             race(51, 5, [&mut few, &mut many]),
         );
     }

@@ -15,8 +15,9 @@ const MAX_HASH_BITS: u64 = 16;
 const RECORD_ENABLED: u64 = 1 << 31;
 /// `FTRACE_OPS_FL_IPMODIFY`.
 const MODIFIES_IP: u64 = 1 << 12;
-/// Marks a direct trampoline that is jumped to, and not called.
+/// A direct trampoline that is jumped to, and not called, has the first bit set or the second cleared.
 const JUMPS: u64 = 1;
+const KERNEL_HALF: u64 = 1 << 63;
 
 /// A `struct ftrace_ops`: one user of ftrace.
 #[derive(Clone, Debug)]
@@ -182,7 +183,7 @@ impl Look<'_> {
         Ok(Walk::gather(|all| {
             let Some((hash, target)) = layout.direct else { return Ok(()) };
             self.each_entry(layout, self.follow(hash)?, |entry| {
-                let target = VirtAddr(self.integer(entry, target)? & !JUMPS);
+                let target = VirtAddr(self.integer(entry, target)? & !JUMPS | KERNEL_HALF);
                 all.push((self.pointer(entry, layout.entry_site)?, target));
                 Ok(())
             })

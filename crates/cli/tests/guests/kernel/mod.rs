@@ -37,8 +37,8 @@ pub fn watch(guest: &Guest, options: &[&str]) -> Result<Watching> {
 }
 
 on_each_kernel!(each_mark_is_found_and_cleared,
-    quick: linux_5_10 V5_10, linux_6_12_rt V6_12_RT, linux_7 V7;
-    slow: linux_6_1 V6_1, linux_6_12 V6_12);
+    quick: linux_5_10 V5_10, linux_7 V7;
+    slow: linux_6_1 V6_1, linux_6_12 V6_12, linux_6_12_rt V6_12_RT);
 
 fn each_mark_is_found_and_cleared(kernel: Kernel) -> Result {
     let ram = if kernel == Kernel::V6_12_RT { Ram::Private } else { Ram::File };
