@@ -222,7 +222,10 @@ impl Reference {
             Patch::Paravirt => means(at, shipped) || NATIVE.iter().any(|code| means(at, code)),
             Patch::Alternative(low, len) => {
                 let origin = VirtAddr(i64::from(low as i32) as u64) + self.slide;
-                means(at, shipped) || means(origin, &self.shipped(origin, &vec![0; len.into()]))
+                let replacement = self.shipped(origin, &vec![0; len.into()]);
+                means(at, shipped)
+                    || means(origin, &replacement)
+                    || forms.counts_depth(origin, &replacement) && forms.counts_depth(at, live)
             }
         }
     }
@@ -262,16 +265,20 @@ fn fill_unlisted(forms: &Forms<'_, '_>, start: VirtAddr, live: &[u8], shipped: &
         let (Some(symbol), Some(next)) = symbols.around(at) else { return };
         let span = (symbol.clamp(start, at) - start) as usize
             ..live.len().min((next.max(at + 1) - start) as usize);
-        let is_thunk = span.len() as u64 == PADDING
-            && symbols.is_padding(symbol)
-            && forms.counts_depth(symbol, &live[span.clone()]);
+        // Code in assembly has padding with no symbol of its own.
+        let padding = span.end.saturating_sub(PADDING as usize).max(span.start)..span.end;
+        if shipped[padding.clone()].iter().all(|byte| [0x90, 0xcc].contains(byte))
+            && forms.counts_depth(start + padding.start as u64, &live[padding.clone()])
+        {
+            shipped[padding.clone()].copy_from_slice(&live[padding]);
+        }
         let is_hypercall = || {
             symbols.at(symbol).any(|symbol| {
                 symbol.name == "hypercall_page"
                     || symbol.name.as_bytes().starts_with(b"xen_hypercall_")
             })
         };
-        if is_thunk || is_hypercall() && forms.only_calls_hypervisor(symbol, &live[span.clone()]) {
+        if is_hypercall() && forms.only_calls_hypervisor(symbol, &live[span.clone()]) {
             shipped[span.clone()].copy_from_slice(&live[span.clone()]);
         }
         if symbols.is_at("early_xen_iret_patch", symbol)
