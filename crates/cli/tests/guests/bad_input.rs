@@ -1,3 +1,4 @@
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -80,8 +81,18 @@ fn sockets_that_are_not_qmp_are_refused_with_the_cause() -> Result {
 #[test]
 fn a_cut_off_image_is_refused_wherever_it_ends() -> Result {
     let guest = Machine::new(Kernel::V6_12).boot()?;
+    // KASLR moves the kernel, so most cuts are placed by it: above it, in it and below it.
+    let edge = |part: &str, field: u32| -> Result<u64> {
+        let at = guest
+            .run(&format!("awk -F'[ -]+' '/Kernel {part}/ {{print ${field}}}' /proc/iomem"))?;
+        Ok(u64::from_str_radix(&at, 16)? >> 20)
+    };
+    let mut cuts = vec![380, 200, 100, 8, edge("code", 2)? + 1, edge("rodata", 3)?];
+    cuts.extend(edge("data", 2)?..edge("bss", 3)? + 4);
+    cuts.retain(|&mib| mib <= 380);
+    cuts.sort_by_key(|&mib| Reverse(mib));
     for image in [guest.dump_raw(384)?, guest.dump_elf()?] {
-        for mib in [380, 200, 100, 8] {
+        for &mib in &cuts {
             File::options().write(true).open(&image)?.set_len(mib << 20)?;
             // What is left may hold part of a kernel, and then says only that this is damaged.
             for command in COMMANDS {

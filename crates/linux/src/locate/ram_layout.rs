@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use exoscope_memory::{PhysicalMemory, ReadPlan, Source, VirtAddr};
+use exoscope_memory::{PAGE_SIZE, PhysicalMemory, ReadError, ReadPlan, Source, VirtAddr};
 
 use super::image;
-use crate::{Kernel, Look, Missing};
+use crate::{Kernel, Look, Missing, Unreadable};
 
 const E820_RAM: u64 = 1;
 /// Sources differ in what they keep of the first MiB.
@@ -14,6 +14,19 @@ const MAX_E820_ENTRIES: u64 = 4096;
 const MAX_NODES: u64 = 1024;
 /// A running guest may tear a walk under the right layout too.
 const WALK_TRIES: usize = 3;
+
+/// How many bytes of the guest's RAM a layout lacks, and how far it reaches beyond that RAM.
+#[derive(Clone, Copy)]
+enum Fit {
+    Measured {
+        missing: u64,
+        beyond: u64,
+    },
+    /// The firmware's map cannot be read in it.
+    Guessed {
+        missing: u64,
+    },
+}
 
 /// Takes the layout that best covers the firmware's map and in which the kernel's pointers hold.
 pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
@@ -30,13 +43,23 @@ pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
 
     let mut fitting = Vec::new();
     for (index, memory) in source.layouts.iter().map(Box::as_ref).enumerate() {
-        if let Ok(ram) = kernel.look_in(memory, &mut ReadPlan::default(), firmware_ram) {
-            fitting.push((index, ram.map(|ram| misfit(memory, &ram))));
+        let fit = |look: &Look<'_>| match firmware_ram(look) {
+            Ok(ram) if ram.is_empty() => Fit::Guessed { missing: 0 },
+            Ok(ram) => fit_to_map(memory, &ram),
+            Err(error) => {
+                Fit::Guessed { missing: cut_before_map(look, memory, error).unwrap_or(0) }
+            }
+        };
+        if let Ok(fit) = kernel.look_in(memory, &mut ReadPlan::default(), fit) {
+            fitting.push((index, fit));
         }
     }
-    fitting.sort_by_key(|&(_, misfit)| misfit.unwrap_or((u64::MAX, 0)));
+    fitting.sort_by_key(|&(_, fit)| match fit {
+        Fit::Measured { missing, beyond } => (missing, beyond),
+        Fit::Guessed { .. } => (u64::MAX, 0),
+    });
     let (mut best, mut best_score) = (fitting.first().copied(), 0);
-    for &(index, misfit) in fitting.iter().filter(|_| fitting.len() > 1) {
+    for &(index, fit) in fitting.iter().filter(|_| fitting.len() > 1) {
         let score = || {
             kernel
                 .look_in(&*source.layouts[index], &mut ReadPlan::default(), agreement)
@@ -45,14 +68,14 @@ pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
         let score = (1..WALK_TRIES)
             .fold(score(), |best, _| if best == usize::MAX { best } else { best.max(score()) });
         if score > best_score {
-            (best, best_score) = (Some((index, misfit)), score);
+            (best, best_score) = (Some((index, fit)), score);
         }
         if score == usize::MAX {
             break;
         }
     }
-    if let Some((index, misfit)) = best {
-        (kernel.ram_layout, kernel.missing_ram) = (index, misfit.map_or(0, |(missing, _)| missing));
+    if let Some((index, Fit::Measured { missing, .. } | Fit::Guessed { missing })) = best {
+        (kernel.ram_layout, kernel.missing_ram) = (index, missing);
     }
     if maps_anew(kernel, typed_in, kernel.memory(source)) {
         kernel.load_types(kernel.memory(source));
@@ -67,8 +90,7 @@ fn maps_anew(kernel: &Kernel, first: &dyn PhysicalMemory, other: &dyn PhysicalMe
         && image::mappings(first, tables) != image::mappings(other, tables)
 }
 
-/// How much of the guest's RAM a layout lacks, and how far it reaches beyond that RAM.
-fn misfit(memory: &dyn PhysicalMemory, ram: &[Range<u64>]) -> (u64, u64) {
+fn fit_to_map(memory: &dyn PhysicalMemory, ram: &[Range<u64>]) -> Fit {
     let ranges = memory.ranges();
     let lacks = |wanted: &Range<u64>| {
         let overlaps = ranges.iter().map(|range| {
@@ -77,32 +99,39 @@ fn misfit(memory: &dyn PhysicalMemory, ram: &[Range<u64>]) -> (u64, u64) {
         wanted.end.saturating_sub(wanted.start) - overlaps.sum::<u64>()
     };
     let top = ram.iter().map(|range| range.end).max().unwrap_or(0);
-    (
-        ram.iter().map(lacks).fold(0, u64::saturating_add),
-        ranges.last().map_or(0, |last| last.end.0.saturating_sub(top)),
-    )
+    Fit::Measured {
+        missing: ram.iter().map(lacks).fold(0, u64::saturating_add),
+        beyond: ranges.last().map_or(0, |last| last.end.0.saturating_sub(top)),
+    }
 }
 
-fn firmware_ram(look: &Look<'_>) -> Option<Vec<Range<u64>>> {
+/// How much a layout lacks at the least, if it ends before the place that the map is read through.
+fn cut_before_map(look: &Look<'_>, memory: &dyn PhysicalMemory, error: Unreadable) -> Option<u64> {
+    let Unreadable::Memory(ReadError::Absent(at)) = error else { return None };
+    let end = memory.ranges().last()?.end.0;
+    // The number of the last frame is in the kernel's image, which the cut may have spared.
+    let frames = look.kernel.symbols.address("max_pfn").and_then(|at| look.space.word(at).ok());
+    let top = frames.map_or(0, |frames: u64| frames.saturating_mul(PAGE_SIZE));
+    at.0.checked_sub(end).map(|beyond| (beyond + 1).max(top.saturating_sub(end)))
+}
+
+fn firmware_ram(look: &Look<'_>) -> Result<Vec<Range<u64>>, Unreadable> {
     let kernel = look.kernel;
-    let layout = kernel.structure("e820_table").ok()?;
-    let entries = layout.require("entries").ok()?.array().ok()?;
-    let first = entries.element(0).ok()?;
-    let [start, size, kind] =
-        ["addr", "size", "type"].map(|name| first.require(name).ok()?.integer().ok());
-    let table = VirtAddr(look.space.word(kernel.symbols.address("e820_table_firmware")?).ok()?);
-    let count = look
-        .integer(table, layout.integer("nr_entries").ok()?)
-        .ok()
-        .filter(|&count| count <= MAX_E820_ENTRIES)?;
+    let table = VirtAddr(look.space.word(kernel.symbols.require("e820_table_firmware")?)?);
+    let count = look.integer(table, kernel.integer("e820_table.nr_entries")?)?;
+    let entries = kernel.member("e820_table.entries")?.array().map_err(Missing::from)?;
+    let first = entries.element(0).map_err(Missing::from)?;
     let mut ram = Vec::new();
-    for index in 0..count {
-        let read = |member: Option<_>| look.integer(table + index * entries.stride, member?).ok();
-        if read(kind)? == E820_RAM {
-            ram.push(read(start)?.max(FIRST_MIB)..read(start)?.saturating_add(read(size)?));
+    for index in 0..if count <= MAX_E820_ENTRIES { count } else { 0 } {
+        let read = |name| -> Result<u64, Unreadable> {
+            let member = first.require(name).and_then(|member| member.integer());
+            Ok(look.integer(table + index * entries.stride, member.map_err(Missing::from)?)?)
+        };
+        if read("type")? == E820_RAM {
+            ram.push(read("addr")?.max(FIRST_MIB)..read("addr")?.saturating_add(read("size")?));
         }
     }
-    Some(ram).filter(|ram| !ram.is_empty())
+    Ok(ram)
 }
 
 /// How many tasks can be reached, or `usize::MAX` if all can and every NUMA node is in its place.
