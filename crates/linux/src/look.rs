@@ -17,6 +17,11 @@ impl Look<'_> {
         self.kernel.anchor.is_some_and(|(at, value)| self.space.view().word(at) != Ok(value))
     }
 
+    /// Whether a read failed only because the source lacks some of the guest's RAM.
+    pub fn is_cut_off(&self, error: ReadError) -> bool {
+        self.kernel.missing_ram > 0 && matches!(error, ReadError::Absent(_))
+    }
+
     /// Does a job that shares no cached byte with this look, and whose reads stay out of its plan.
     pub fn afresh<T>(&self, plan: &mut ReadPlan, job: impl FnOnce(&Look<'_>) -> T) -> T {
         let space = AddressSpace::new(self.space.view().afresh(plan), self.kernel.page_tables);

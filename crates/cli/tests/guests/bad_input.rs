@@ -9,7 +9,7 @@ use std::thread;
 
 use exoscope_lab::{Kernel, Machine, Monitor, Ram};
 
-use crate::support::{Outcome, PROGRAM, Result, qmp, run};
+use crate::support::{Outcome, PROGRAM, Result, on_each_kernel, qmp, run};
 
 const COMMANDS: [&str; 5] = ["ps", "modules", "info", "check", "watch"];
 
@@ -105,6 +105,28 @@ fn a_cut_off_image_is_refused_wherever_it_ends() -> Result {
             }
         }
     }
+    Ok(())
+}
+
+on_each_kernel!(no_cut_gives_a_finding, quick: ; slow: linux_5_10 V5_10, linux_7 V7);
+
+fn no_cut_gives_a_finding(kernel: Kernel) -> Result {
+    let guest = Machine::new(kernel).boot()?;
+    guest.run("insmod /modules/dummy.ko; workload idle 20 idler")?;
+    let image = guest.dump_raw(384)?;
+    let mut accused = Vec::new();
+    for mib in (2..384).rev() {
+        File::options().write(true).open(&image)?.set_len(mib << 20)?;
+        let outcome = run("check --json", &image);
+        if outcome.status != Some(2) {
+            accused.push((
+                mib,
+                outcome.status,
+                outcome.rows().first().map(|row| row["summary"].to_string()),
+            ));
+        }
+    }
+    assert_eq!(accused, []);
     Ok(())
 }
 

@@ -105,7 +105,10 @@ impl SiteJudge {
                 let should_jump = look.is_key_on(key).map(|is_on| is_on != is_inverted);
                 Fit::new(
                     form == Form::Nop || form == Form::Jump(target),
-                    should_jump == Ok(form != Form::Nop),
+                    should_jump.map_or_else(
+                        |error| look.is_cut_off(error),
+                        |it| it == (form != Form::Nop),
+                    ),
                 )
             }
             (SiteKind::StaticCall(key), Some(form)) => static_call(places, key, form),
@@ -194,8 +197,11 @@ impl SiteJudge {
 
 fn static_call(places: &Places<'_, '_>, key: Option<VirtAddr>, form: Form) -> Fit {
     let (look, symbols) = (places.look, &places.look.kernel.symbols);
-    // A trampoline whose key has no symbol may lead to any function.
-    let function = key.map(|key| look.follow(key).unwrap_or(VirtAddr(1)));
+    // A trampoline whose key has no symbol, or was cut off, may lead to any function.
+    let function = key.and_then(|key| match look.follow(key) {
+        Err(error) if look.is_cut_off(error) => None,
+        function => Some(function.unwrap_or(VirtAddr(1))),
+    });
     let is_unset = function.is_none_or(VirtAddr::is_null);
     match form {
         Form::Nop | Form::Return => Fit::new(true, is_unset),
