@@ -82,7 +82,7 @@ impl Finding {
 
     pub(crate) fn id_of(condition: fmt::Arguments<'_>) -> String {
         let digest = Sha256::digest(condition.to_string());
-        digest[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+        hex::encode(&digest[..8])
     }
 
     /// One of its facts, by name.

@@ -17,7 +17,7 @@ pub struct Time {
     pub uptime: Duration,
 }
 
-pub(crate) struct Jiffies(VirtAddr);
+struct Jiffies(VirtAddr);
 
 impl Layout for Jiffies {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
@@ -25,7 +25,7 @@ impl Layout for Jiffies {
     }
 }
 
-pub(crate) struct TimekeeperLayout {
+struct TimekeeperLayout {
     address: VirtAddr,
     monotonic: Integer,
     fraction: Integer,
@@ -61,12 +61,12 @@ impl Layout for TimekeeperLayout {
 impl Look<'_> {
     /// The count of timer ticks. An idle guest may leave it alone for a few seconds.
     pub fn ticks(&self) -> Result<u64, Unreadable> {
-        Ok(self.space.word(self.kernel.layouts.jiffies.get(self.kernel)?.0)?)
+        Ok(self.space.word(self.kernel.layout::<Jiffies>()?.0)?)
     }
 
     /// The guest's time.
     pub fn time(&self) -> Result<Time, Unreadable> {
-        let layout = self.kernel.layouts.timekeeper.get(self.kernel)?;
+        let layout = self.kernel.layout::<TimekeeperLayout>()?;
         let read = |member| self.integer(layout.address, member);
         let fraction = read(layout.fraction)?.unbounded_shr(read(layout.fraction_shift)? as u32);
         let suspended = read(layout.suspended)?;

@@ -1,7 +1,6 @@
 //! What is known of one boot of one kernel, and cannot change while it runs.
 
 use std::any::{Any, TypeId};
-use std::cell::OnceCell;
 
 use elsa::FrozenMap;
 use exoscope_memory::x86_64::PageTables;
@@ -9,9 +8,10 @@ use exoscope_memory::{
     AddressSpace, Buffer, PhysAddr, PhysicalMemory, ReadPlan, Source, View, VirtAddr,
 };
 use exoscope_types::{BtfError, Integer, MAX_BTF_BYTES, Member, Structure, Types};
+use foldhash::fast::FixedState;
 
 use crate::locate::IMAGE;
-use crate::{FoundBy, Look, LookError, Missing, Symbols, clock, list, modules, system, tasks};
+use crate::{FoundBy, Look, LookError, Missing, Symbols};
 
 /// One boot of a guest's kernel.
 pub struct Kernel {
@@ -32,7 +32,8 @@ pub struct Kernel {
     pub(crate) ram_layout: usize,
     /// A word outside it that the next boot overwrites, even if this kernel is left intact.
     pub(crate) anchor: Option<(PhysAddr, u64)>,
-    pub(crate) layouts: Layouts,
+    /// Each layout that has been wanted, by its type.
+    layouts: FrozenMap<TypeId, Box<dyn Any + Send>, FixedState>,
     pub(crate) top_table: VirtAddr,
     types: Result<Types, Missing>,
     /// Where it keeps a random number that it drew at boot, and that number.
@@ -44,35 +45,6 @@ pub struct Kernel {
 /// The offsets that one job needs, resolved once from the kernel's types and symbols.
 pub(crate) trait Layout: Sized {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing>;
-}
-
-/// A layout that is resolved when it is first wanted.
-pub(crate) struct Lazy<L>(OnceCell<Result<L, Missing>>);
-
-impl<L: Layout> Lazy<L> {
-    #[inline]
-    pub fn get(&self, kernel: &Kernel) -> Result<&L, Missing> {
-        self.0.get_or_init(|| L::resolve(kernel)).as_ref().map_err(Missing::clone)
-    }
-}
-
-impl<L> Default for Lazy<L> {
-    fn default() -> Self {
-        Self(OnceCell::new())
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Layouts {
-    pub list: Lazy<list::ListLayout>,
-    pub jiffies: Lazy<clock::Jiffies>,
-    pub timekeeper: Lazy<clock::TimekeeperLayout>,
-    pub system_state: Lazy<system::StateLayout>,
-    pub panic_cpu: Lazy<system::PanicCpu>,
-    pub tasks: tasks::Layouts,
-    pub modules: modules::Layouts,
-    /// Those that no hot path wants, by their type.
-    others: FrozenMap<TypeId, Box<dyn Any + Send>>,
 }
 
 impl Kernel {
@@ -92,7 +64,7 @@ impl Kernel {
             has_interrupt_gates: true,
             ram_layout: 0,
             anchor: None,
-            layouts: Layouts::default(),
+            layouts: FrozenMap::default(),
             types: Err(Missing::Btf),
             nonce: None,
             own_root: 0,
@@ -106,7 +78,7 @@ impl Kernel {
         let mut plan = ReadPlan::default();
         let space = AddressSpace::new(View::new(memory, &mut plan), self.page_tables);
         self.types = read_types(&space, &self.symbols);
-        self.layouts = Layouts::default();
+        self.layouts = FrozenMap::default();
         self.nonce = self.canary().and_then(|at| Some((at, space.word(at).ok()?)));
         let base = self.symbols.address("phys_base").and_then(|at| space.word(at).ok());
         self.own_root = base.map_or(self.page_tables.root.0, |base: u64| {
@@ -144,11 +116,10 @@ impl Kernel {
         Ok(self.member(path)?.offset())
     }
 
-    /// A layout, at the price of a look-up.
+    /// A layout, which is resolved when it is first wanted.
     pub(crate) fn layout<L: Layout + Send + 'static>(&self) -> Result<&L, Missing> {
-        let (others, key) = (&self.layouts.others, TypeId::of::<L>());
-        let known =
-            others.get(&key).unwrap_or_else(|| others.insert(key, Box::new(L::resolve(self))));
+        let (all, key) = (&self.layouts, TypeId::of::<L>());
+        let known = all.get(&key).unwrap_or_else(|| all.insert(key, Box::new(L::resolve(self))));
         let known: &Result<L, Missing> = known.downcast_ref().expect("its key is its type");
         known.as_ref().map_err(Missing::clone)
     }

@@ -19,6 +19,7 @@ mod log;
 mod look;
 mod maple;
 mod modules;
+mod net_namespaces;
 mod operations;
 mod sockets;
 mod spaces;

@@ -107,7 +107,7 @@ impl Look<'_> {
     ) -> Result<(), Damage> {
         let mut items = Vec::new();
         // Nothing that has lists can be resolved without this.
-        let Ok(list) = self.kernel.layouts.list.get(self.kernel) else { return Ok(()) };
+        let Ok(list) = self.kernel.layout::<ListLayout>() else { return Ok(()) };
         let outcome = list.walk(self, head, link, limit, &mut items, Ok);
         items.into_iter().try_for_each(visit).and(outcome)
     }

@@ -21,7 +21,7 @@ pub enum Phase {
     Stopping,
 }
 
-pub(crate) struct StateLayout {
+struct StateLayout {
     address: VirtAddr,
     running: u64,
 }
@@ -33,7 +33,7 @@ impl Layout for StateLayout {
     }
 }
 
-pub(crate) struct PanicCpu(VirtAddr);
+struct PanicCpu(VirtAddr);
 
 impl Layout for PanicCpu {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
@@ -45,12 +45,12 @@ impl Look<'_> {
     /// Whether some CPU has entered `panic`.
     pub fn has_panicked(&self) -> Result<bool, Unreadable> {
         const NO_CPU: u32 = u32::MAX;
-        Ok(self.space.word::<u32>(self.kernel.layouts.panic_cpu.get(self.kernel)?.0)? != NO_CPU)
+        Ok(self.space.word::<u32>(self.kernel.layout::<PanicCpu>()?.0)? != NO_CPU)
     }
 
     /// `system_state`.
     pub fn phase(&self) -> Result<Phase, Unreadable> {
-        let layout = self.kernel.layouts.system_state.get(self.kernel)?;
+        let layout = self.kernel.layout::<StateLayout>()?;
         Ok(match u64::from(self.space.word::<u32>(layout.address)?).cmp(&layout.running) {
             std::cmp::Ordering::Less => Phase::Booting,
             std::cmp::Ordering::Equal => Phase::Running,

@@ -138,17 +138,13 @@ fn missing(saved: &Extraction) -> String {
     )
 }
 
-fn sha256(saved: &Extraction) -> String {
-    saved.sha256.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 fn as_json(saved: &Extraction, file: &Path, vm: &str) -> Value {
     let mut row = json!({
         "file": file.to_string_lossy(),
         "vm": vm,
         "description": saved.description,
         "size": saved.size,
-        "sha256": sha256(saved),
+        "sha256": hex::encode(saved.sha256),
         "missing_pages": missing_pages(saved),
         "missing": missing_ranges(saved),
     });
@@ -175,7 +171,7 @@ fn as_lines(saved: &Extraction, file: &Path) -> String {
         "Saved {}\nfile     {file}\nsize     {} bytes\nsha256   {}\nmissing  {} pages\n{parts}",
         saved.description,
         saved.size,
-        sha256(saved),
+        hex::encode(saved.sha256),
         missing_pages(saved)
     )
 }

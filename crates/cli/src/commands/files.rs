@@ -5,31 +5,22 @@ use crate::args::Holders;
 use crate::failure::{Failure, Status};
 use crate::output::table::Column::{Left, Right};
 use crate::output::units::{self, known};
-use crate::output::{Format, diagnostics, json, table};
+use crate::output::{Format, json};
 
 const O_PATH: u32 = 0o10000000;
 
 pub fn run(args: &Holders, format: Format) -> Result<Status, Failure> {
+    let columns = [
+        Right("PID"),
+        Left("NAME"),
+        Right("FD"),
+        Left("MODE"),
+        Left("TYPE"),
+        Right("INODE"),
+        Left("PATH"),
+    ];
     super::on_guest(&args.target, |guest| {
-        let listing = guest.files(args.pid)?;
-        if format == Format::Json {
-            json::print(listing.rows.iter().map(as_json))?;
-        } else {
-            table::print(
-                &[
-                    Right("PID"),
-                    Left("NAME"),
-                    Right("FD"),
-                    Left("MODE"),
-                    Left("TYPE"),
-                    Right("INODE"),
-                    Left("PATH"),
-                ],
-                &listing.rows.iter().map(cells).collect::<Vec<_>>(),
-            )?;
-        }
-        diagnostics::warnings(&listing.warnings);
-        Ok(Status::Success)
+        super::print_listing(&guest.files(args.pid)?, format, as_json, &columns, cells)
     })
 }
 

@@ -3,30 +3,22 @@ use exoscope::Hook;
 use crate::args::Target;
 use crate::failure::{Failure, Status};
 use crate::output::table::Column::Left;
-use crate::output::{Format, diagnostics, json, table};
+use crate::output::{Format, json};
 
 pub fn run(target: &Target, format: Format) -> Result<Status, Failure> {
+    let columns = ["MECHANISM", "SITE", "EFFECT", "OWNER", "HANDLER"].map(Left);
     super::on_guest(target, |guest| {
-        let listing = guest.hooks()?;
-        if format == Format::Json {
-            json::print(listing.rows.iter().map(json::hook))?;
-        } else {
-            let cells = |hook: &Hook| {
-                let effect = if hook.redirects { "redirects" } else { "observes" };
-                vec![
-                    hook.mechanism.to_string(),
-                    hook.site.to_string(),
-                    effect.into(),
-                    hook.owner.to_string(),
-                    hook.handler.to_string(),
-                ]
-            };
-            table::print(
-                &["MECHANISM", "SITE", "EFFECT", "OWNER", "HANDLER"].map(Left),
-                &listing.rows.iter().map(cells).collect::<Vec<_>>(),
-            )?;
-        }
-        diagnostics::warnings(&listing.warnings);
-        Ok(Status::Success)
+        super::print_listing(&guest.hooks()?, format, json::hook, &columns, cells)
     })
+}
+
+fn cells(hook: &Hook) -> Vec<String> {
+    let effect = if hook.redirects { "redirects" } else { "observes" };
+    vec![
+        hook.mechanism.to_string(),
+        hook.site.to_string(),
+        effect.into(),
+        hook.owner.to_string(),
+        hook.handler.to_string(),
+    ]
 }

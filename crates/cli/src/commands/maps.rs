@@ -4,30 +4,21 @@ use serde_json::{Value, json};
 use crate::args::Holders;
 use crate::failure::{Failure, Status};
 use crate::output::table::Column::{Left, Right};
-use crate::output::{Format, diagnostics, json, table, units};
+use crate::output::{Format, json, units};
 
 pub fn run(args: &Holders, format: Format) -> Result<Status, Failure> {
+    let columns = [
+        Right("PID"),
+        Left("NAME"),
+        Right("START"),
+        Right("END"),
+        Left("PERM"),
+        Right("OFFSET"),
+        Right("INODE"),
+        Left("PATH"),
+    ];
     super::on_guest(&args.target, |guest| {
-        let listing = guest.maps(args.pid)?;
-        if format == Format::Json {
-            json::print(listing.rows.iter().map(as_json))?;
-        } else {
-            table::print(
-                &[
-                    Right("PID"),
-                    Left("NAME"),
-                    Right("START"),
-                    Right("END"),
-                    Left("PERM"),
-                    Right("OFFSET"),
-                    Right("INODE"),
-                    Left("PATH"),
-                ],
-                &listing.rows.iter().map(cells).collect::<Vec<_>>(),
-            )?;
-        }
-        diagnostics::warnings(&listing.warnings);
-        Ok(Status::Success)
+        super::print_listing(&guest.maps(args.pid)?, format, as_json, &columns, cells)
     })
 }
 

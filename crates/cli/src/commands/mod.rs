@@ -17,11 +17,13 @@ pub mod watch;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
-use exoscope::{Guest, Vm};
+use exoscope::{Guest, Listing, Vm};
+use serde_json::Value;
 
 use crate::args::{Args, Target};
 use crate::failure::{Failure, Status};
-use crate::output::{self, diagnostics};
+use crate::output::table::{self, Column};
+use crate::output::{self, Format, diagnostics, json};
 
 pub fn completions(shell: Shell) -> Result<Status, Failure> {
     let mut script = Vec::new();
@@ -58,4 +60,21 @@ fn on_guest(
         (_, Err(error)) => Err(error.into()),
         (outcome, Ok(())) => outcome,
     }
+}
+
+/// Prints a listing as JSON Lines or as a table, and then its warnings.
+fn print_listing<T>(
+    listing: &Listing<T>,
+    format: Format,
+    as_json: impl Fn(&T) -> Value,
+    columns: &[Column],
+    cells: impl Fn(&T) -> Vec<String>,
+) -> Result<Status, Failure> {
+    let rows = listing.rows.iter();
+    match format {
+        Format::Json => json::print(rows.map(as_json))?,
+        Format::Table => table::print(columns, &rows.map(cells).collect::<Vec<_>>())?,
+    }
+    diagnostics::warnings(&listing.warnings);
+    Ok(Status::Success)
 }

@@ -6,30 +6,21 @@ use serde_json::{Value, json};
 use crate::args::Target;
 use crate::failure::{Failure, Status};
 use crate::output::table::Column::{Left, Right};
-use crate::output::{Format, diagnostics, json, table};
+use crate::output::{Format, json};
 
 pub fn run(target: &Target, format: Format) -> Result<Status, Failure> {
+    let columns = [
+        Right("NETNS"),
+        Left("PROTO"),
+        Left("STATE"),
+        Right("PID"),
+        Left("NAME"),
+        Right("FD"),
+        Left("LOCAL"),
+        Left("REMOTE"),
+    ];
     super::on_guest(target, |guest| {
-        let listing = guest.sockets()?;
-        if format == Format::Json {
-            json::print(listing.rows.iter().map(as_json))?;
-        } else {
-            table::print(
-                &[
-                    Right("NETNS"),
-                    Left("PROTO"),
-                    Left("STATE"),
-                    Right("PID"),
-                    Left("NAME"),
-                    Right("FD"),
-                    Left("LOCAL"),
-                    Left("REMOTE"),
-                ],
-                &listing.rows.iter().map(cells).collect::<Vec<_>>(),
-            )?;
-        }
-        diagnostics::warnings(&listing.warnings);
-        Ok(Status::Success)
+        super::print_listing(&guest.sockets()?, format, as_json, &columns, cells)
     })
 }
 

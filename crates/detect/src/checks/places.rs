@@ -2,13 +2,12 @@
 
 use std::cell::{OnceCell, RefCell};
 
+use exoscope_linux::x86::INT3;
 use exoscope_linux::{CodeMap, Look, MappedModule, Module, Owner, RegionKind, Symbol};
 use exoscope_memory::VirtAddr;
 use foldhash::HashMap;
 
 use super::gaps;
-
-const FILLER: u8 = 0xcc;
 
 pub(super) struct Places<'l, 'a> {
     pub look: &'l Look<'a>,
@@ -52,7 +51,7 @@ impl<'l, 'a> Places<'l, 'a> {
             None => {
                 self.owner(at).is_none()
                     && self.look.mapping(at).is_some_and(|mapping| mapping.executable)
-                    && self.look.space.word(at) != Ok(FILLER)
+                    && self.look.space.word(at) != Ok(INT3)
             }
         }
     }

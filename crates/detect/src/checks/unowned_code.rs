@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use exoscope_linux::x86::INT3;
 use exoscope_linux::{
     Look, Missing, ModuleState, Owner, Phase, RegionKind, Unreadable, Walk, whole_pages,
 };
@@ -10,7 +11,6 @@ use exoscope_memory::x86_64::{LeafTable, Mapping};
 use exoscope_memory::{CHUNK_SIZE, PAGE_SIZE, VirtAddr};
 use foldhash::{HashMap, HashSet};
 
-use super::patrol::hex;
 use super::places::Places;
 use super::{Check, Observation, Pace, Purpose, Setup};
 use crate::{CheckName, Finding};
@@ -21,7 +21,6 @@ const TABLES_PER_RUN: usize = 1024;
 const MAX_PAGES: usize = 1 << 17;
 /// The longest that a load or an unload excuses code, since the guest says whether one goes on.
 const LONGEST_MOVE: Duration = Duration::from_secs(10);
-const INT3: u8 = 0xcc;
 const SHOWN_BYTES: usize = 16;
 
 pub(super) struct UnownedCode {
@@ -219,7 +218,7 @@ impl<'l, 'a> Judge<'l, 'a> {
         let mut bytes = [0; PAGE_SIZE as usize];
         let _ = look.space.read(start, &mut bytes);
         let first = bytes.iter().position(|&byte| byte != 0 && byte != INT3).unwrap_or(0);
-        let code = hex(&bytes[first..bytes.len().min(first + SHOWN_BYTES)]);
+        let code = hex::encode(&bytes[first..bytes.len().min(first + SHOWN_BYTES)]);
         let evidence = format!(
             "the page tables let the kernel run them, but they are no code of the kernel, a module, BPF, ftrace or a kprobe; {} holds {code}",
             start + first as u64

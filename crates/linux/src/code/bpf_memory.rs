@@ -6,6 +6,7 @@ use exoscope_memory::{PAGE_SIZE, VirtAddr};
 use exoscope_types::Integer;
 
 use crate::kernel::Layout;
+use crate::x86::INT3;
 use crate::{Kernel, Look, Missing, Walk};
 
 /// Hosts that run many containers have some 10,000.
@@ -15,7 +16,6 @@ const PACK_SIZE_PER_NODE: u64 = 2 << 20;
 /// The limit of a program's instructions keeps its code below this.
 const MAX_PROGRAM_PAGES: u64 = 4096;
 const MAX_STRUCT_OPS_PAGES: u64 = 64;
-const INT3: u8 = 0xcc;
 
 struct SymbolLayout {
     head: VirtAddr,

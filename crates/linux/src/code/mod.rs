@@ -1,6 +1,7 @@
 //! The kernel's code: where it lies, whose it is, and the ways in which the kernel rewrites it.
 
 mod bpf_memory;
+mod call_depth;
 mod changes;
 mod ftrace;
 mod kprobes;
@@ -12,6 +13,7 @@ use std::ops::Range;
 
 use exoscope_memory::{CHUNK_SIZE, PAGE_SIZE, VirtAddr};
 
+pub(crate) use self::call_depth::PADDING;
 pub use self::ftrace::{FtraceOps, FtraceState};
 pub use self::kprobes::Kprobe;
 pub use self::owners::{CodeMap, MappedModule, Owner};

@@ -23,8 +23,6 @@ use crate::{GuestText, Missing};
 const MAX_TOKEN_TABLES: usize = 4;
 /// A function has a few aliases at most.
 const MAX_ALIASES: usize = 32;
-/// `FUNCTION_PADDING_BYTES`.
-pub(crate) const PADDING: u64 = 16;
 
 /// Copies kernel memory, with zeros for what cannot be read. Each table validates itself.
 pub(crate) type Reader<'a> = &'a dyn Fn(VirtAddr, &mut [u8]);
@@ -112,20 +110,6 @@ impl Symbols {
         let next = self.addresses.count_below(address + 1);
         let start = |index| (index < self.count()).then(|| self.addresses.get(index));
         (next.checked_sub(1).and_then(start), start(next))
-    }
-
-    /// The function that a branch means. To count the depth of calls, it may enter the padding before it.
-    pub fn entered_at(&self, target: VirtAddr) -> VirtAddr {
-        match self.around(target) {
-            (Some(start), Some(next)) if start != target && self.is_padding(start) => next,
-            _ => target,
-        }
-    }
-
-    /// Whether the padding before a function starts at this very address.
-    pub(crate) fn is_padding(&self, address: VirtAddr) -> bool {
-        self.after(address) == Some(address + PADDING)
-            && self.at(address).any(|symbol| symbol.name.as_bytes().starts_with(b"__pfx_"))
     }
 
     /// Whether a symbol starts at this very address.

@@ -5,6 +5,8 @@ use std::fmt;
 use exoscope_memory::VirtAddr;
 use foldhash::HashMap;
 
+use super::sysfs::SysfsLayout;
+use super::tree::TreeLayout;
 use super::{MAX_MODULES, Module, ModuleState, Modules};
 use crate::{Damage, Missing};
 
@@ -109,10 +111,12 @@ impl Modules<'_, '_> {
             damage: Vec::from_iter(listed.damage.map(|damage| (ModuleTable::List, damage))),
             absent: Vec::new(),
         };
-        let layouts = &kernel.layouts.modules;
         let others = [
-            (ModuleTable::Sysfs, layouts.sysfs.get(kernel).map(|layout| layout.walk(look))),
-            (ModuleTable::AddressTree, layouts.tree.get(kernel).map(|layout| layout.walk(look))),
+            (ModuleTable::Sysfs, kernel.layout::<SysfsLayout>().map(|layout| layout.walk(look))),
+            (
+                ModuleTable::AddressTree,
+                kernel.layout::<TreeLayout>().map(|layout| layout.walk(look)),
+            ),
         ];
         for (table, walk) in others {
             let walk = match walk {

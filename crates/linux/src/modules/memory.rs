@@ -175,8 +175,7 @@ impl Modules<'_, '_> {
         memory.of_kind(RegionKind::ReadOnly).find_map(|region| {
             let bytes = self.bytes(region).ok()?;
             let start = memchr::memmem::find(&bytes, BUILD_ID_NOTE)? + BUILD_ID_NOTE.len();
-            let id = bytes.get(start..start + BUILD_ID_LEN)?;
-            Some(id.iter().map(|byte| format!("{byte:02x}")).collect())
+            bytes.get(start..start + BUILD_ID_LEN).map(hex::encode)
         })
     }
 

@@ -15,7 +15,7 @@ use exoscope_types::{Integer, Member};
 pub use self::census::{ModuleCensus, ModuleSighting, ModuleTable};
 pub(crate) use self::memory::{BUILD_ID_LEN, BUILD_ID_NOTE};
 pub use self::memory::{ModuleMemory, RegionKind};
-use crate::kernel::{Layout, Lazy};
+use crate::kernel::Layout;
 use crate::list::ListLayout;
 use crate::{GuestText, Kernel, Look, Missing, Walk};
 
@@ -66,13 +66,6 @@ impl fmt::Display for ModuleState {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Layouts {
-    module: Lazy<ModuleLayout>,
-    sysfs: Lazy<sysfs::SysfsLayout>,
-    tree: Lazy<tree::TreeLayout>,
-}
-
 struct ModuleLayout {
     head: VirtAddr,
     list: ListLayout,
@@ -106,7 +99,7 @@ impl Layout for ModuleLayout {
         ];
         Ok(Self {
             head,
-            list: *kernel.layouts.list.get(kernel)?,
+            list: *kernel.layout::<ListLayout>()?,
             link: module.offset("list")?,
             name: module.offset("name")?,
             state: module.integer("state")?,
@@ -129,7 +122,7 @@ pub struct Modules<'l, 'a> {
 impl<'a> Look<'a> {
     /// Its modules, unless the kernel does not describe them.
     pub fn modules(&self) -> Result<Modules<'_, 'a>, Missing> {
-        Ok(Modules { look: self, layout: self.kernel.layouts.modules.module.get(self.kernel)? })
+        Ok(Modules { look: self, layout: self.kernel.layout::<ModuleLayout>()? })
     }
 }
 

@@ -21,7 +21,7 @@ impl Layout for SysfsLayout {
         let object = kernel.structure("module_kobject")?;
         Ok(Self {
             set: kernel.symbols.require("module_kset")?,
-            list: *kernel.layouts.list.get(kernel)?,
+            list: *kernel.layout::<ListLayout>()?,
             head: kernel.structure("kset")?.offset("list")?,
             link: object.offset("kobj.entry")?,
             owner: object.integer("mod")?,

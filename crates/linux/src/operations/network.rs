@@ -7,7 +7,7 @@ use super::tables::TableKind;
 use super::{MAX_ENTRIES, Place, Subject, Visitor};
 use crate::hooks::Fault;
 use crate::kernel::Layout;
-use crate::{Damage, Kernel, Look, Missing};
+use crate::{Damage, Kernel, Missing};
 
 /// `MAX_INET_PROTOS`, `PTYPE_HASH_SIZE`, and more than `NPROTO`.
 const IP_PROTOCOLS: u64 = 256;
@@ -15,30 +15,6 @@ const PACKET_BUCKETS: u64 = 16;
 const MAX_FAMILIES: u64 = 64;
 /// `MAX_HOOK_COUNT`.
 const MAX_FILTERS: u64 = 1024;
-
-struct NamespaceLayout {
-    head: VirtAddr,
-    link: u64,
-}
-
-impl Layout for NamespaceLayout {
-    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
-        Ok(Self {
-            head: kernel.symbols.require("net_namespace_list")?,
-            link: kernel.offset("net.list")?,
-        })
-    }
-}
-
-impl Look<'_> {
-    pub(super) fn each_namespace(
-        &self,
-        visit: impl FnMut(VirtAddr) -> Result<(), Damage>,
-    ) -> Result<Result<(), Damage>, Missing> {
-        let layout = self.kernel.layout::<NamespaceLayout>()?;
-        Ok(self.each_listed(layout.head, layout.link, MAX_ENTRIES, visit))
-    }
-}
 
 struct ProtocolLayout {
     head: VirtAddr,

@@ -9,7 +9,6 @@ use crate::kernel::Layout;
 use crate::{Damage, Kernel, Missing, Walk};
 
 const MAX_SOCKETS: usize = 1 << 20;
-const MAX_NAMESPACES: usize = 1 << 16;
 /// Linux gives TCP 524,288 unless it is told otherwise.
 const MAX_BUCKETS: u64 = 1 << 24;
 /// `UNIX_HASH_SIZE`.
@@ -39,8 +38,6 @@ enum Count {
 }
 
 struct TablesLayout {
-    namespaces: VirtAddr,
-    namespace_link: u64,
     link: u64,
     tables: Vec<Table>,
 }
@@ -103,12 +100,7 @@ impl Layout for TablesLayout {
         tables.extend(unix.map(|home| plain(home, UNIX_BUCKETS)));
         let packet = kernel.offset("net.packet.sklist");
         tables.extend(packet.map(|offset| plain(Home::InNamespace(offset), 1)));
-        Ok(Self {
-            namespaces: symbols.require("net_namespace_list")?,
-            namespace_link: kernel.offset("net.list")?,
-            link: kernel.offset("sock_common.skc_node")?,
-            tables,
-        })
+        Ok(Self { link: kernel.offset("sock_common.skc_node")?, tables })
     }
 }
 
@@ -116,6 +108,11 @@ impl Sockets<'_, '_> {
     /// The sockets in the tables of every network namespace. A damaged chain spares the others.
     pub fn list(&self) -> Result<Walk<Socket>, Missing> {
         let (look, layout) = (self.look, self.look.kernel.layout::<TablesLayout>()?);
+        let mut namespaces = Vec::new();
+        let listed = look.each_namespace(|net| {
+            namespaces.push(net);
+            Ok(())
+        })?;
         Ok(Walk::gather(|items| {
             let (mut tables_seen, mut seen) = (HashSet::default(), HashSet::default());
             let mut add = |node: VirtAddr| {
@@ -130,20 +127,18 @@ impl Sockets<'_, '_> {
                 Ok(node_or_end(look.space.word(node)?))
             };
             let mut outcome = Ok(());
-            let listed =
-                look.each_listed(layout.namespaces, layout.namespace_link, MAX_NAMESPACES, |net| {
-                    for (kind, table) in layout.tables.iter().enumerate() {
-                        let home = match table.home {
-                            Home::Global(address) => address,
-                            Home::InNamespace(offset) => net + offset,
-                            Home::BehindNamespace(pointer) => look.pointer(net, pointer)?,
-                        };
-                        if !home.is_null() && tables_seen.insert((kind, home)) {
-                            outcome = outcome.and(self.each_chain(table, home, &mut add));
-                        }
+            for net in namespaces {
+                for (kind, table) in layout.tables.iter().enumerate() {
+                    let home = match table.home {
+                        Home::Global(address) => address,
+                        Home::InNamespace(offset) => net + offset,
+                        Home::BehindNamespace(pointer) => look.pointer(net, pointer)?,
+                    };
+                    if !home.is_null() && tables_seen.insert((kind, home)) {
+                        outcome = outcome.and(self.each_chain(table, home, &mut add));
                     }
-                    Ok(())
-                });
+                }
+            }
             listed.and(outcome)
         }))
     }

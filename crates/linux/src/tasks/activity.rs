@@ -6,7 +6,7 @@ use super::Tasks;
 use crate::kernel::Layout;
 use crate::{Kernel, Missing, Unreadable};
 
-pub(super) struct ActivityLayout([VirtAddr; 3]);
+struct ActivityLayout([VirtAddr; 3]);
 
 impl Layout for ActivityLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
@@ -28,7 +28,7 @@ impl Tasks<'_, '_> {
     /// While this stays the same, only an exec that has already begun can change the task list.
     pub fn activity(&self) -> Result<Activity, Unreadable> {
         let [forks, threads, spaces] =
-            self.layout(|layouts| &layouts.activity)?.0.map(|at| self.look.space.word(at));
+            self.look.kernel.layout::<ActivityLayout>()?.0.map(|at| self.look.space.word(at));
         Ok(Activity([forks?, threads?, spaces?]))
     }
 }

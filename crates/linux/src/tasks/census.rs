@@ -73,7 +73,7 @@ pub struct Census {
     by_address: HashMap<VirtAddr, usize>,
 }
 
-pub(super) struct CensusLayout {
+struct CensusLayout {
     pids: PidTableLayout,
     children: u64,
     sibling: u64,
@@ -153,7 +153,7 @@ impl Census {
 impl Tasks<'_, '_> {
     /// Reads all three tables.
     pub fn census(&self) -> Result<Census, Missing> {
-        let (look, layout) = (self.look, self.layout(|layouts| &layouts.census)?);
+        let (look, layout) = (self.look, self.look.kernel.layout::<CensusLayout>()?);
         let is_locked =
             || layout.lock.is_none_or(|(lock, word, held)| look.integer(lock, word) == Ok(held));
         let mut census = Census { was_locked: is_locked(), ..Census::default() };

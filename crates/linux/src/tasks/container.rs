@@ -13,7 +13,7 @@ const MAX_NAME: usize = 255;
 /// Docker, Podman, containerd and CRI-O all make ids of this many hexadecimal digits.
 const ID_DIGITS: usize = 64;
 
-pub(super) struct ContainerLayout {
+struct ContainerLayout {
     leader: Integer,
     pid: Integer,
     level: Integer,
@@ -59,7 +59,7 @@ impl Layout for ContainerLayout {
 impl Tasks<'_, '_> {
     /// The name of a task's container, and its process's id in there.
     pub(super) fn container(&self, task: VirtAddr) -> (Option<GuestText>, Option<u32>) {
-        let Ok(layout) = self.layout(|layouts| &layouts.container) else { return (None, None) };
+        let Ok(layout) = self.look.kernel.layout::<ContainerLayout>() else { return (None, None) };
         let inner = self.inner_pid(layout, task).ok().flatten();
         let by_namespace =
             || inner.map(|(namespace, _)| format!("pid:[{namespace}]").as_str().into());

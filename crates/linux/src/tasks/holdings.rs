@@ -28,7 +28,7 @@ pub struct Holdings {
     pub namespaces: VirtAddr,
 }
 
-pub(super) struct HoldingsLayout {
+struct HoldingsLayout {
     flags: Integer,
     pointers: [Integer; 4],
 }
@@ -48,7 +48,7 @@ impl Layout for HoldingsLayout {
 impl Tasks<'_, '_> {
     /// What a process that was seen earlier holds, unless it has ended or is part of the kernel.
     pub fn holdings(&self, process: TaskId) -> Result<Option<Holdings>, Missing> {
-        let layout = self.layout(|layouts| &layouts.holdings)?;
+        let layout = self.look.kernel.layout::<HoldingsLayout>()?;
         let is_kernels =
             self.look.integer(process.address, layout.flags).map(|flags| flags & PF_KTHREAD != 0);
         if is_kernels != Ok(false) || !self.is_alive(process) {
@@ -67,7 +67,7 @@ impl Tasks<'_, '_> {
 
     /// Whether a process still has these, and the same program. If not, they may have been freed.
     pub fn still_holds(&self, held: &Holdings) -> bool {
-        let layout = self.layout(|layouts| &layouts.holdings);
+        let layout = self.look.kernel.layout::<HoldingsLayout>();
         layout.is_ok_and(|layout| {
             self.held_by(layout, held.task.address, held.start_time) == Ok(Some(*held))
         })

@@ -11,7 +11,7 @@ const PF_WQ_WORKER: u64 = 0x20;
 /// `/proc` shows no more of a name.
 const MAX_NAME: usize = 63;
 
-pub(super) struct KthreadLayout {
+struct KthreadLayout {
     kthread: Integer,
     full_name: Option<Integer>,
     worker: Integer,
@@ -44,7 +44,7 @@ impl Tasks<'_, '_> {
         flags: u64,
         short: &GuestText,
     ) -> Option<GuestText> {
-        let (look, layout) = (self.look, self.layout(|layouts| &layouts.kthread).ok()?);
+        let (look, layout) = (self.look, self.look.kernel.layout::<KthreadLayout>().ok()?);
         let kthread = look.pointer(task, layout.kthread).ok()?;
         let full = || look.text(look.pointer(kthread, layout.full_name?).ok()?, MAX_NAME).ok();
         if flags & PF_WQ_WORKER == 0 {

@@ -17,7 +17,7 @@ const SHORT_COMMAND_LINE: u64 = 256;
 /// `NR_CPUS` is no higher on x86.
 const MAX_CPUS: u32 = 8192;
 
-pub(super) struct MmLayout {
+struct MmLayout {
     page_tables: Integer,
     mapped_pages: Integer,
     arguments_start: Integer,
@@ -38,7 +38,7 @@ impl Layout for MmLayout {
     }
 }
 
-pub(super) struct RssLayout {
+struct RssLayout {
     /// The counts of file, anonymous and shared pages, each with the pointer to its per-CPU part.
     counters: Vec<(Integer, Option<Integer>)>,
     cpu_offsets: VirtAddr,
@@ -70,12 +70,12 @@ impl Layout for RssLayout {
 
 impl Tasks<'_, '_> {
     pub(super) fn virtual_bytes(&self, mm: VirtAddr) -> Result<u64, Unreadable> {
-        let layout = self.layout(|layouts| &layouts.mm)?;
+        let layout = self.look.kernel.layout::<MmLayout>()?;
         Ok(self.look.integer(mm, layout.mapped_pages)?.saturating_mul(PAGE_SIZE))
     }
 
     pub(super) fn resident_bytes(&self, mm: VirtAddr) -> Result<u64, Unreadable> {
-        let (look, layout) = (self.look, self.layout(|layouts| &layouts.rss)?);
+        let (look, layout) = (self.look, self.look.kernel.layout::<RssLayout>()?);
         let cpus = look.space.word::<u32>(layout.cpu_count)?.min(MAX_CPUS);
         let mut pages = 0_u64;
         for &(count, per_cpu) in &layout.counters {
@@ -104,7 +104,7 @@ impl Tasks<'_, '_> {
     }
 
     pub(super) fn command_line(&self, mm: VirtAddr) -> Result<GuestText, Unreadable> {
-        let (look, layout) = (self.look, self.layout(|layouts| &layouts.mm)?);
+        let (look, layout) = (self.look, self.look.kernel.layout::<MmLayout>()?);
         let root = look.space.translate(look.pointer(mm, layout.page_tables)?)?;
         let tables = PageTables { root, ..look.kernel.page_tables };
         let start = look.pointer(mm, layout.arguments_start)?;

@@ -22,7 +22,7 @@ pub use self::credentials::{Bearer, Credentials, CredentialsReader};
 pub use self::holdings::Holdings;
 pub use self::motion::Motion;
 pub use self::process::{Process, ProcessState};
-use crate::kernel::{Layout, Lazy};
+use crate::kernel::Layout;
 use crate::list::{EmbeddedList, ListLayout};
 use crate::{GuestText, Kernel, Look, Missing, Walk};
 
@@ -31,20 +31,6 @@ const MAX_TASKS: usize = 1 << 20;
 
 const TASK_NEW: u64 = 0x800;
 const EXIT_DEAD: u64 = 0x10;
-
-#[derive(Default)]
-pub(crate) struct Layouts {
-    task: Lazy<TaskLayout>,
-    activity: Lazy<activity::ActivityLayout>,
-    census: Lazy<census::CensusLayout>,
-    process: Lazy<process::ProcessLayout>,
-    mm: Lazy<mm::MmLayout>,
-    rss: Lazy<mm::RssLayout>,
-    container: Lazy<container::ContainerLayout>,
-    holdings: Lazy<holdings::HoldingsLayout>,
-    motion: Lazy<motion::MotionLayout>,
-    kthread: Lazy<kthread::KthreadLayout>,
-}
 
 #[derive(Clone, Copy)]
 struct TaskLayout {
@@ -65,7 +51,7 @@ impl Layout for TaskLayout {
         let task = kernel.structure("task_struct")?;
         Ok(Self {
             init_task: kernel.symbols.require("init_task")?,
-            list: *kernel.layouts.list.get(kernel)?,
+            list: *kernel.layout::<ListLayout>()?,
             link: task.offset("tasks")?,
             // What `/proc` calls a pid. A task's own `pid` changes hands when a thread execs.
             pid: task.integer("tgid")?,
@@ -135,7 +121,7 @@ impl<'a> Look<'a> {
     pub fn tasks(&self) -> Result<Tasks<'_, 'a>, Missing> {
         Ok(Tasks {
             look: self,
-            layout: *self.kernel.layouts.tasks.task.get(self.kernel)?,
+            layout: *self.kernel.layout::<TaskLayout>()?,
             command_bytes: Cell::new(0),
         })
     }
@@ -227,9 +213,5 @@ impl Tasks<'_, '_> {
             .walk(self.look, self.layout.init_task + self.layout.link, MAX_TASKS, &mut items, read)
             .err();
         Walk { items, damage }
-    }
-
-    fn layout<L: Layout>(&self, which: impl FnOnce(&Layouts) -> &Lazy<L>) -> Result<&L, Missing> {
-        which(&self.look.kernel.layouts.tasks).get(self.look.kernel)
     }
 }

@@ -3,6 +3,7 @@
 use exoscope_memory::{ReadError, Record, VirtAddr};
 use exoscope_types::Integer;
 
+use super::TaskLayout;
 use super::{TaskId, Tasks};
 use crate::kernel::Layout;
 use crate::list::EmbeddedList;
@@ -18,7 +19,7 @@ pub struct Motion {
     pub odometer: Option<u64>,
 }
 
-pub(super) struct MotionLayout {
+struct MotionLayout {
     list: EmbeddedList,
     /// Its switches and its time. These lie close to the members that identify it.
     counters: [Integer; 4],
@@ -35,7 +36,7 @@ impl Layout for MotionLayout {
         let counters = [yields?, preemptions?, user?, system?];
         let neighbours = [task.integer("thread_node.next")?, task.integer("thread_node.prev")?];
         let memory = task.integer("mm")?;
-        let id = kernel.layouts.tasks.task.get(kernel)?;
+        let id = kernel.layout::<TaskLayout>()?;
         let members =
             counters.iter().chain(&neighbours).chain([&memory, &id.pid, &id.start_time, &id.execs]);
         let offsets: Vec<u64> =
@@ -54,14 +55,14 @@ impl Layout for MotionLayout {
 impl Tasks<'_, '_> {
     /// The processes on the task list.
     pub fn motions(&self) -> Result<Walk<Motion>, Missing> {
-        let layout = self.layout(|layouts| &layouts.motion)?;
+        let layout = self.look.kernel.layout::<MotionLayout>()?;
         Ok(self.walk(&layout.list, |task| self.motion_of(layout, task)))
     }
 
     /// The odometer of a task that is on no processor. While it stays the same, the task has not
     /// run a single instruction.
     pub fn odometer_at_rest(&self, task: VirtAddr) -> Option<u64> {
-        let layout = self.layout(|layouts| &layouts.motion).ok()?;
+        let layout = self.look.kernel.layout::<MotionLayout>().ok()?;
         // A switch is counted before the task leaves its processor.
         if self.look.integer(task, layout.on_cpu?).ok()? != 0 {
             return None;

@@ -106,7 +106,7 @@ impl ProcessState {
     }
 }
 
-pub(super) struct ProcessLayout {
+struct ProcessLayout {
     thread_id: Integer,
     parent: Integer,
     flags: Integer,
@@ -145,7 +145,7 @@ impl Layout for ProcessLayout {
 impl Tasks<'_, '_> {
     /// Reads a task in full, with its identity at that time, unless it has gone since it was seen.
     pub fn describe(&self, task: TaskId) -> Result<Option<(TaskId, Process)>, Missing> {
-        let layout = self.layout(|layouts| &layouts.process)?;
+        let layout = self.look.kernel.layout::<ProcessLayout>()?;
         let owner = || {
             Some((self.id(task.address).ok()?, self.look.pointer(task.address, layout.mm).ok()?))
         };
@@ -165,7 +165,7 @@ impl Tasks<'_, '_> {
 
     /// The threads of a process, its first included. `so_far` tasks count against the limit.
     pub fn threads(&self, process: TaskId, so_far: usize) -> Result<Walk<TaskId>, Missing> {
-        let layout = self.layout(|layouts| &layouts.process)?;
+        let layout = self.look.kernel.layout::<ProcessLayout>()?;
         Ok(Walk::gather(|items| {
             let head = self.look.pointer(process.address, layout.signal)? + layout.threads;
             self.layout.list.walk(

@@ -6,7 +6,7 @@ use exoscope_types::Types;
 use super::elf::Section;
 use super::forms::{Forms, instruction_len};
 use super::{KernelFileError, Reference};
-use crate::kallsyms::PADDING;
+use crate::code::PADDING;
 use crate::locate::IMAGE;
 use crate::{GuestText, Look};
 
@@ -223,9 +223,7 @@ impl Reference {
             Patch::Alternative(low, len) => {
                 let origin = VirtAddr(i64::from(low as i32) as u64) + self.slide;
                 let replacement = self.shipped(origin, &vec![0; len.into()]);
-                means(at, shipped)
-                    || means(origin, &replacement)
-                    || forms.counts_depth(origin, &replacement) && forms.counts_depth(at, live)
+                means(at, shipped) || means(origin, &replacement)
             }
         }
     }
@@ -266,9 +264,9 @@ fn fill_unlisted(forms: &Forms<'_, '_>, start: VirtAddr, live: &[u8], shipped: &
         let span = (symbol.clamp(start, at) - start) as usize
             ..live.len().min((next.max(at + 1) - start) as usize);
         // Code in assembly has padding with no symbol of its own.
-        let padding = span.end.saturating_sub(PADDING as usize).max(span.start)..span.end;
+        let padding = span.end.saturating_sub(PADDING).max(span.start)..span.end;
         if shipped[padding.clone()].iter().all(|byte| [0x90, 0xcc].contains(byte))
-            && forms.counts_depth(start + padding.start as u64, &live[padding.clone()])
+            && forms.look.counts_depth(start + padding.start as u64, &live[padding.clone()])
         {
             shipped[padding.clone()].copy_from_slice(&live[padding]);
         }

@@ -9,7 +9,6 @@ use exoscope_memory::VirtAddr;
 use foldhash::HashMap;
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 
-use crate::kallsyms::PADDING;
 use crate::{Look, thunk_register};
 
 const REGISTERS: [&str; 16] = [
@@ -60,17 +59,6 @@ impl<'l, 'a> Forms<'l, 'a> {
     pub fn are_same(&self, site: VirtAddr, live: &[u8], origin: VirtAddr, code: &[u8]) -> bool {
         let steps = |origin, code| self.steps(site, live.len(), origin, code);
         steps(site, live).is_some_and(|live| Some(live) == steps(origin, code))
-    }
-
-    /// Whether it only shifts a per-CPU counter, as the thunk before a function does.
-    pub fn counts_depth(&self, at: VirtAddr, code: &[u8]) -> bool {
-        let mut steps = Decoder::with_ip(64, code, at.0, DecoderOptions::NONE)
-            .into_iter()
-            .filter(|step| !matches!(step.mnemonic(), Mnemonic::Nop | Mnemonic::Int3));
-        let is_shift = |only: Instruction| {
-            only.mnemonic() == Mnemonic::Sar && only.segment_prefix() == Register::GS
-        };
-        steps.next().is_some_and(is_shift) && steps.next().is_none()
     }
 
     /// Whether it is made of what Xen's stubs for hypercalls are.
@@ -182,21 +170,11 @@ impl<'l, 'a> Forms<'l, 'a> {
         self.look.kernel.image().ok()?.whole.contains(&function).then_some(function)
     }
 
-    /// The function that follows, if only a thunk that counts the depth of calls lies between.
-    fn behind_thunk(&self, at: VirtAddr) -> Option<VirtAddr> {
-        let symbols = &self.look.kernel.symbols;
-        let next =
-            symbols.after(at).filter(|&next| next - at < PADDING && !symbols.has_start(at))?;
-        let code = &mut [0; PADDING as usize][..(next - at) as usize];
-        self.look.space.read(at, code).ok()?;
-        self.counts_depth(at, code).then_some(next)
-    }
-
     /// Where a branch to this address ends up.
     fn target(&self, at: VirtAddr) -> Target {
         *self.targets.borrow_mut().entry(at).or_insert_with(|| {
             let symbols = &self.look.kernel.symbols;
-            let function = self.behind_thunk(at).unwrap_or(at);
+            let function = self.look.entered_at(at);
             let named = symbols.at(function).find_map(|symbol| {
                 let name = symbol.name.to_string_lossy();
                 if name.ends_with("_return_thunk") || DOING_NOTHING.contains(&&*name) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use exoscope_linux::{Look, Module, Reference, RegionKind, Unreadable};
 use exoscope_memory::VirtAddr;
 
-use crate::checks::patrol::{Case, Fault, Judge, Verdict, differences, hex};
+use crate::checks::patrol::{Case, Fault, Judge, Verdict, differences};
 use crate::checks::places::Places;
 use crate::{CheckName, Finding};
 
@@ -51,7 +51,7 @@ impl<'l, 'a> DataJudge<'l, 'a> {
         expected: Option<&[u8]>,
         (reason, how): (&'static str, &str),
     ) -> Finding {
-        let shown = |bytes: &[u8]| hex(&bytes[..bytes.len().min(SHOWN_BYTES)]);
+        let shown = |bytes: &[u8]| hex::encode(&bytes[..bytes.len().min(SHOWN_BYTES)]);
         let (place, found) = (self.places.name(at), shown(live));
         let target = live.first_chunk().map(|&word| VirtAddr(u64::from_le_bytes(word)));
         let target = target

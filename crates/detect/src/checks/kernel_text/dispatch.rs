@@ -20,7 +20,7 @@ pub(super) fn flaws(places: &Places<'_, '_>, start: VirtAddr, code: &[u8]) -> Op
     let table = SyscallTable::find(look.kernel, "sys_call_table").ok()?.entries(look).ok()?;
     table.iter().enumerate().find_map(|(number, &listed)| {
         let (at, target) = follow(entry, code, number as u32)?;
-        let target = symbols.entered_at(target);
+        let target = look.entered_at(target);
         // Where the table is what was changed, its own check says so.
         let name = function_name(number)
             .filter(|name| target != listed && symbols.address(name).is_some());

@@ -17,7 +17,7 @@ use exoscope_memory::{ReadError, VirtAddr};
 use self::functions::Functions;
 use self::probes::Probes;
 use self::sites::SiteJudge;
-use super::patrol::{Case, Fault, Judge, Patrol, Sample, Verdict, differences, hex};
+use super::patrol::{Case, Fault, Judge, Patrol, Sample, Verdict, differences};
 use super::places::Places;
 use super::{Check, Observation, Pace, Setup};
 use crate::{CheckName, Finding};
@@ -259,11 +259,8 @@ impl<'l, 'a> TextJudge<'l, 'a> {
         let flaw =
             flaws.telling.as_ref().or(changed.as_ref()).expect("a function is entered for a flaw");
         let shown = |bytes: &[u8]| {
-            hex(&bytes[(flaw.at - start) as usize..]
-                .iter()
-                .copied()
-                .take(SHOWN_BYTES)
-                .collect::<Vec<_>>())
+            let rest = &bytes[(flaw.at - start) as usize..];
+            hex::encode(&rest[..rest.len().min(SHOWN_BYTES)])
         };
         let (name, found) = (notes.functions.name(&self.places, function), shown(live));
         let place = format!("{name}+{:#x}", flaw.at - function);

@@ -3,12 +3,12 @@
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
+use exoscope_linux::x86::INT3;
 use exoscope_linux::{Kprobe, Look};
 use exoscope_memory::{ReadError, ReadPlan, VirtAddr};
 
 use crate::checks::patrol::Sample;
 
-const INT3: u8 = 0xcc;
 const JUMP: u8 = 0xe9;
 /// Reading a long table of probes may take a tenth of the time at most.
 const REST_PER_READ: u32 = 10;

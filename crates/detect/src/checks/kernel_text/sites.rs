@@ -9,9 +9,6 @@ use super::Flaw;
 use crate::checks::patrol::Verdict;
 use crate::checks::places::Places;
 
-/// A call that counts its depth enters the padding before its function.
-const PADDING: u64 = 16;
-
 /// The instructions that stand in for a call of these functions.
 const INLINED: [(&[u8], &[&str]); 4] = [
     (&[0x2e, 0x2e, 0x2e, 0x31, 0xc0], &["__static_call_return0"]),
@@ -182,16 +179,13 @@ impl SiteJudge {
         let (Form::Call(target) | Form::Jump(target)) = form else {
             return Fit::new(form == Form::Nop, true);
         };
-        let target = look.kernel.symbols.entered_at(target);
+        let target = look.entered_at(target);
         let is_own = look
             .kernel
             .symbols
             .at(target)
             .any(|symbol| symbol.name.to_string_lossy().contains("ftrace_"));
-        Fit::new(
-            true,
-            is_own || self.ftrace(look).ops.iter().any(|ops| ops.handler - target <= PADDING),
-        )
+        Fit::new(true, is_own || self.ftrace(look).ops.iter().any(|ops| ops.handler == target))
     }
 }
 
@@ -224,7 +218,8 @@ fn static_call(places: &Places<'_, '_>, key: Option<VirtAddr>, form: Form) -> Fi
                         || symbol.name.as_bytes().ends_with(b"_return_thunk")
                 })
             };
-            let is_current = function.is_none_or(|function| function - target <= PADDING)
+            let is_current = function
+                .is_none_or(|function| function == target || function == look.entered_at(target))
                 || is_unset && only_returns();
             // A key that is no longer used may be left with a function that was freed.
             Fit::new(is_code || is_current && look.space.translate(target).is_err(), is_current)

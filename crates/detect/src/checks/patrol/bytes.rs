@@ -1,4 +1,4 @@
-//! Hashes, compares and shows bytes.
+//! Hashes and compares bytes.
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
@@ -53,8 +53,4 @@ pub(in crate::checks) fn differences<'b>(
     blocks.flat_map(|(number, (old, new))| {
         (0..old.len()).filter(move |&at| old[at] != new[at]).map(move |at| number * BLOCK + at)
     })
-}
-
-pub(in crate::checks) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

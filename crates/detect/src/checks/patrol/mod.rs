@@ -15,7 +15,7 @@ use exoscope_linux::{
 use exoscope_memory::{ReadError, VirtAddr};
 
 use self::bytes::Hasher;
-pub(super) use self::bytes::{differences, hex};
+pub(super) use self::bytes::differences;
 use self::slice::Slice;
 use super::{Observation, Purpose, around};
 use crate::Finding;
