@@ -67,6 +67,18 @@ static void attach_event(int program, int type, long config, const char *functio
 	must(ioctl(event, PERF_EVENT_IOC_SET_BPF, program), "attach");
 }
 
+/* An older host's headers lack this kind of link. */
+static void attach_many(const char *function)
+{
+	enum { LINK_CREATE = 28, KPROBE_MULTI = 42 };
+	struct {
+		int program, target, attach_type, link_flags, flags, count;
+		const char **functions;
+	} attr = { load(BPF_PROG_TYPE_KPROBE, ONLY_RETURN, KPROBE_MULTI, 0), 0, KPROBE_MULTI, 0, 0, 1, &function };
+
+	must(syscall(SYS_bpf, LINK_CREATE, &attr, sizeof(attr)), "link");
+}
+
 static int number_in(const char *format, const char *name)
 {
 	char path[256], text[32] = "";
@@ -121,6 +133,8 @@ int main(int argc, char **argv)
 		attach_event(load(BPF_PROG_TYPE_KPROBE, ONLY_RETURN, 0, 0), number_in("/sys/bus/event_source/devices/%s/type", kind), 0, where);
 	else if (!strcmp(kind, "event") || writes)
 		attach_event(load(BPF_PROG_TYPE_TRACEPOINT, writes ? ALL : ONLY_RETURN, 0, 0), PERF_TYPE_TRACEPOINT, number_in("/sys/kernel/tracing/events/%s/id", where), NULL);
+	else if (!strcmp(kind, "multi"))
+		attach_many(where);
 	else if (!strcmp(kind, "raw"))
 		attach_link(load(BPF_PROG_TYPE_RAW_TRACEPOINT, ONLY_RETURN, 0, 0), where);
 	else if (!strcmp(kind, "fentry"))
@@ -130,7 +144,7 @@ int main(int argc, char **argv)
 	else if (!strcmp(kind, "seccomp"))
 		allow_all_calls();
 	else
-		errx(2, "usage: bpf kprobe|fentry|fmod FUNCTION | event|writer GROUP/EVENT | raw TRACEPOINT | seccomp all");
+		errx(2, "usage: bpf kprobe|multi|fentry|fmod FUNCTION | event|writer GROUP/EVENT | raw TRACEPOINT | seccomp all");
 	if ((pid = must(fork(), "fork"))) {
 		dprintf(1, "%d\n", pid);
 		return 0;

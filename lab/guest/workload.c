@@ -1,11 +1,13 @@
 /* Gives a lab guest processes to look at. None of them does anything but exist. */
 #define _GNU_SOURCE
 #include <err.h>
+#include <linux/capability.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -93,6 +95,26 @@ static void family(void)
 	dprintf(1, "%d\n", pid);
 }
 
+/* Starts `promote` as systemd starts a service with `User=` and `AmbientCapabilities=CAP_SETUID`. */
+static _Noreturn void ambient(void)
+{
+	struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, 0 };
+	struct __user_cap_data_struct sets[2] = { { 1 << CAP_SETUID, 1 << CAP_SETUID, 1 << CAP_SETUID } };
+
+	if (prctl(PR_SET_KEEPCAPS, 1) || setuid(1000) || syscall(SYS_capset, &header, sets) ||
+	    prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, CAP_SETUID, 0, 0))
+		err(1, "ambient");
+	execl("/bin/workload", "workload", "promote", NULL);
+	err(1, "exec");
+}
+
+static void promote(void)
+{
+	if (setuid(0))
+		err(1, "setuid");
+	idle(1, "promoted");
+}
+
 /* Runs `count` processes in turn, each for `ms`, and prints their pids. */
 static void brief(int count, int ms, int same_pid)
 {
@@ -150,6 +172,10 @@ int main(int argc, char **argv)
 		idle(atoi(argv[2]), argv[3]);
 	else if (argc == 2 && !strcmp(argv[1], "family"))
 		family();
+	else if (argc == 2 && !strcmp(argv[1], "ambient"))
+		ambient();
+	else if (argc == 2 && !strcmp(argv[1], "promote"))
+		promote();
 	else if (argc == 4 && !strcmp(argv[1], "brief"))
 		brief(atoi(argv[2]), atoi(argv[3]), 0);
 	else if (argc == 4 && !strcmp(argv[1], "reuse"))
@@ -157,6 +183,6 @@ int main(int argc, char **argv)
 	else if (argc == 2 && !strcmp(argv[1], "storm"))
 		storm();
 	else
-		errx(2, "usage: idle COUNT NAME | family | brief COUNT MS | reuse COUNT MS | storm");
+		errx(2, "usage: idle COUNT NAME | family | ambient | brief COUNT MS | reuse COUNT MS | storm");
 	return 0;
 }

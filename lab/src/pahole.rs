@@ -26,8 +26,7 @@ impl Layout {
 impl KernelFiles {
     /// Asks `pahole` for a structure.
     pub fn layout(&self, structure: &str) -> Result<Layout> {
-        let text =
-            output(Command::new("pahole").args(["-F", "btf", "-C", structure]).arg(&self.vmlinux))?;
+        let text = self.pahole(structure)?;
         let member = Regex::new(
             r"(\w+)(?:\[\d*\]|\)\(.*\))*(?: __attribute__\S+)*; +/\* +(\d+) +(\d+) \*/",
         )?;
@@ -51,5 +50,17 @@ impl KernelFiles {
         let members = scopes.swap_remove(0);
         ensure!(!members.is_empty(), "pahole knows no struct {structure}");
         Ok(Layout { members })
+    }
+
+    /// How many bits of a structure come before a member that is one bit.
+    pub fn bit(&self, structure: &str, member: &str) -> Result<u64> {
+        let text = self.pahole(structure)?;
+        let found = Regex::new(&format!(r" {member}:1; +/\* +(\d+): *(\d+) "))?.captures(&text);
+        let found = found.with_context(|| format!("pahole shows no bit {member}"))?;
+        Ok(8 * found[1].parse::<u64>()? + found[2].parse::<u64>()?)
+    }
+
+    fn pahole(&self, structure: &str) -> Result<String> {
+        output(Command::new("pahole").args(["-F", "btf", "-C", structure]).arg(&self.vmlinux))
     }
 }

@@ -9,6 +9,9 @@
 #include <linux/netfilter_ipv4.h>
 #include <linux/tracepoint.h>
 #include <net/net_namespace.h>
+#ifdef CONFIG_FPROBE
+#include <linux/fprobe.h>
+#endif
 
 #if LINUX_VERSION_CODE < KERNEL_VERSION(5, 11, 0)
 #define ftrace_regs pt_regs
@@ -63,8 +66,21 @@ static struct nf_hook_ops filter = { .hook = on_packet, .pf = NFPROTO_IPV4, .hoo
 static struct notifier_block keyboard = { .notifier_call = on_key };
 static struct linux_binfmt format = { .module = THIS_MODULE, .load_binary = on_exec };
 
+#ifdef CONFIG_FPROBE
+/* The handler's arguments differ from release to release, and it uses none. */
+static int on_fprobe(void)
+{
+	return 0;
+}
+
+static struct fprobe function_probe = { .entry_handler = (void *)on_fprobe };
+#endif
+
 int init_module(void)
 {
+#ifdef CONFIG_FPROBE
+	BUG_ON(register_fprobe(&function_probe, "__x64_sys_acct", NULL));
+#endif
 	if (redirects)
 		lab_entry_hook.flags = FTRACE_OPS_FL_SAVE_REGS | FTRACE_OPS_FL_IPMODIFY;
 	register_binfmt(&format);
@@ -86,4 +102,7 @@ void cleanup_module(void)
 	unregister_kprobe(&probe);
 	unregister_ftrace_function(&lab_entry_hook);
 	unregister_binfmt(&format);
+#ifdef CONFIG_FPROBE
+	unregister_fprobe(&function_probe);
+#endif
 }

@@ -25,7 +25,8 @@ impl Look<'_> {
     /// The function that a branch to this address means.
     pub fn entered_at(&self, target: VirtAddr) -> VirtAddr {
         let behind = || {
-            let thunk = self.depth_thunk()?;
+            // The retpolines start with the same instruction.
+            let thunk = self.depth_thunk().filter(|_| !self.kernel.symbols.has_start(target))?;
             (self.instruction(target, thunk.len())? == thunk).then(|| target + thunk.len() as u64)
         };
         behind().unwrap_or(target)

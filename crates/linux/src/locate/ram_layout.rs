@@ -107,7 +107,11 @@ fn fit_to_map(memory: &dyn PhysicalMemory, ram: &[Range<u64>]) -> Fit {
 
 /// How much a layout lacks at the least, if it ends before the place that the map is read through.
 fn cut_before_map(look: &Look<'_>, memory: &dyn PhysicalMemory, error: Unreadable) -> Option<u64> {
-    let Unreadable::Memory(ReadError::Absent(at)) = error else { return None };
+    let (Unreadable::Memory(ReadError::Absent(at))
+    | Unreadable::Missing(Missing::ReadableBtf(ReadError::Absent(at)))) = error
+    else {
+        return None;
+    };
     let end = memory.ranges().last()?.end.0;
     // The number of the last frame is in the kernel's image, which the cut may have spared.
     let frames = look.kernel.symbols.address("max_pfn").and_then(|at| look.space.word(at).ok());

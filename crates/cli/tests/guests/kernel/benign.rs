@@ -3,7 +3,7 @@
 use exoscope_lab::{Guest, Kernel, Machine, Ram};
 use serde_json::{Value, json};
 
-use super::hooks::{REMOVE_PATCH, wait_for};
+use super::hooks::{REMOVE_PATCH, has_fprobes, wait_for};
 use super::{boot, watch};
 use crate::support::{Result, Watching, has, on_each_kernel, run};
 
@@ -31,6 +31,7 @@ const CHURN: [&str; 8] = [
 fn work(guest: &Guest, watching: &mut Watching, functions: &str) -> Result {
     guest.run("mkdir -p /etc /setuid && printf 'root::0:0::/:/bin/sh\\nlab::1000:1000::/:/bin/sh\\n' >/etc/passwd")?;
     guest.run("cp /bin/busybox /setuid && chmod 4755 /setuid/busybox")?;
+    assert_eq!(guest.run("stat -c %u /proc/$(workload ambient)")?, "0");
     for line in [
         TRACING,
         &format!("echo '{functions}' >set_ftrace_filter && echo function >current_tracer"),
@@ -41,7 +42,7 @@ fn work(guest: &Guest, watching: &mut Watching, functions: &str) -> Result {
     ] {
         guest.run(line)?;
     }
-    let hooks = [
+    let mut hooks = vec![
         json!({"mechanism": "ftrace", "owner": "kernel"}),
         json!({"mechanism": "kprobe", "site": "vfs_statfs", "owner": "kernel"}),
         json!({"mechanism": "kprobe", "site": "vfs_fsync"}),
@@ -52,6 +53,10 @@ fn work(guest: &Guest, watching: &mut Watching, functions: &str) -> Result {
         json!({"mechanism": "bpf", "site": "sched_process_exec", "handler": "lab_program"}),
         json!({"mechanism": "livepatch", "site": "__x64_sys_vhangup", "owner": "module lab_patch", "redirects": true}),
     ];
+    if has_fprobes(guest.kernel()?)? {
+        guest.run("programs=\"$programs $(/fixtures/bpf multi vfs_symlink)\"")?;
+        hooks.push(json!({"mechanism": "bpf", "site": "vfs_symlink", "handler": "lab_program"}));
+    }
     wait_for(watching, "hook-attach", &hooks)?;
     let listed = run("hooks --json", guest.name()).clean_rows();
     assert!(hooks.iter().all(|fields| listed.iter().any(|row| has(row, fields))), "{listed:#?}");

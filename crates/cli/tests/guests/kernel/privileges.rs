@@ -7,7 +7,7 @@ use super::stage::{Mark, Proof, Stage};
 use crate::support::Result;
 
 pub const SYMBOLS: &[&str] =
-    &["init_cred", "root_user", "modprobe_path", "core_pattern", "poweroff_cmd"];
+    &["init_cred", "root_user", "modprobe_path", "core_pattern", "poweroff_cmd", "reboot_cmd"];
 
 pub fn marks(stage: &Stage<'_, impl Words>) -> Result<Vec<Mark>> {
     let (guest, memory) = (stage.guest, &stage.memory);
@@ -47,6 +47,9 @@ pub fn marks(stage: &Stage<'_, impl Words>) -> Result<Vec<Mark>> {
         helper("modprobe_path", "/tmp/absent", "/tmp/absent")?,
         helper("core_pattern", "|/bin/sh /dev/shm/absent %p", "/dev/shm/absent")?,
         helper("poweroff_cmd", "/usr/.absent/off now", "/usr/.absent/off")?,
+        // This one is a constant, of which only the first word changes.
+        helper("reboot_cmd", "/tmp0/reboot", "/tmp0/reboot")?,
+        Mark::seen(json!({"check": "kernel-rodata", "symbol": "reboot_cmd"})).needing(Proof::File),
     ])
 }
 
