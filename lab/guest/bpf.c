@@ -37,11 +37,11 @@ static int must(long result, const char *what)
 	return result;
 }
 
-static int load(int type, int length, int attach_type, int function)
+static int load_code(const struct bpf_insn *first, int type, int length, int attach_type, int function)
 {
 	union bpf_attr attr = {
 		.prog_type = type,
-		.insns = (long)(code + ALL - length),
+		.insns = (long)first,
 		.insn_cnt = length,
 		.license = (long)"Dual MIT/GPL",
 		.prog_name = "lab_program",
@@ -50,6 +50,34 @@ static int load(int type, int length, int attach_type, int function)
 	};
 
 	return must(syscall(SYS_bpf, BPF_PROG_LOAD, &attr, sizeof(attr)), "load");
+}
+
+static int load(int type, int length, int attach_type, int function)
+{
+	return load_code(code + ALL - length, type, length, attach_type, function);
+}
+
+/* A program that only hands over to this one. */
+static int load_caller(int callee)
+{
+	union bpf_attr shape = { .map_type = BPF_MAP_TYPE_PROG_ARRAY, .key_size = 4, .value_size = 4, .max_entries = 3 };
+	int table = must(syscall(SYS_bpf, BPF_MAP_CREATE, &shape, sizeof(shape)), "table"), index = 2;
+	const struct bpf_insn caller[] = {
+		{ .code = BPF_LD | BPF_DW | BPF_IMM, .dst_reg = BPF_REG_2, .src_reg = BPF_PSEUDO_MAP_FD, .imm = table },
+		{ 0 },
+		SET(BPF_REG_3, index),
+		{ .code = BPF_JMP | BPF_CALL, .imm = BPF_FUNC_tail_call },
+		SET(BPF_REG_0, 0),
+		{ .code = BPF_JMP | BPF_EXIT },
+	};
+	union bpf_attr entry;
+
+	memset(&entry, 0, sizeof(entry));
+	entry.map_fd = table;
+	entry.key = (long)&index;
+	entry.value = (long)&callee;
+	must(syscall(SYS_bpf, BPF_MAP_UPDATE_ELEM, &entry, sizeof(entry)), "entry");
+	return load_code(caller, BPF_PROG_TYPE_TRACEPOINT, sizeof(caller) / sizeof(*caller), 0, 0);
 }
 
 static void attach_link(int program, const char *tracepoint)
@@ -133,6 +161,8 @@ int main(int argc, char **argv)
 		attach_event(load(BPF_PROG_TYPE_KPROBE, ONLY_RETURN, 0, 0), number_in("/sys/bus/event_source/devices/%s/type", kind), 0, where);
 	else if (!strcmp(kind, "event") || writes)
 		attach_event(load(BPF_PROG_TYPE_TRACEPOINT, writes ? ALL : ONLY_RETURN, 0, 0), PERF_TYPE_TRACEPOINT, number_in("/sys/kernel/tracing/events/%s/id", where), NULL);
+	else if (!strcmp(kind, "tail"))
+		attach_event(load_caller(load(BPF_PROG_TYPE_TRACEPOINT, ALL, 0, 0)), PERF_TYPE_TRACEPOINT, number_in("/sys/kernel/tracing/events/%s/id", where), NULL);
 	else if (!strcmp(kind, "multi"))
 		attach_many(where);
 	else if (!strcmp(kind, "raw"))
@@ -144,7 +174,7 @@ int main(int argc, char **argv)
 	else if (!strcmp(kind, "seccomp"))
 		allow_all_calls();
 	else
-		errx(2, "usage: bpf kprobe|multi|fentry|fmod FUNCTION | event|writer GROUP/EVENT | raw TRACEPOINT | seccomp all");
+		errx(2, "usage: bpf kprobe|multi|fentry|fmod FUNCTION | event|writer|tail GROUP/EVENT | raw TRACEPOINT | seccomp all");
 	if ((pid = must(fork(), "fork"))) {
 		dprintf(1, "%d\n", pid);
 		return 0;

@@ -51,10 +51,15 @@ impl Shell {
         Ok(self.run(&format!("workload idle 1 {name}"))?.parse()?)
     }
 
+    /// Sends a line of shell that may never end.
+    pub fn send(&self, line: &str) -> Result<()> {
+        Ok(self.input.borrow_mut().write_all(format!("@@run {line}\n").as_bytes())?)
+    }
+
     /// Sends a command, and returns the lines up to the one that has `end` in it.
     pub(crate) fn exchange(&self, command: &str, end: &str) -> Result<Vec<String>> {
         loop {
-            self.input.borrow_mut().write_all(format!("@@run {command}\n").as_bytes())?;
+            self.send(command)?;
             let lines = (self.output.until(|line| line.contains(end) || line == "@@again"))
                 .with_context(|| format!("{command}: {}", self.diagnosis()))?;
             if lines.last().is_some_and(|line| line != "@@again") {

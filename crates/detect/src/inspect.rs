@@ -15,7 +15,7 @@ use crate::{CheckName, CheckOptions, Event, Finding};
 const MAX_LOOKS: usize = 10;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(35);
 /// How long a check may take to tell a hang from a slow guest, or damage from a torn read.
-const PATIENCE: Duration = Duration::from_secs(8);
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// The outcome of running every check.
 #[derive(Clone, Debug, Default)]
@@ -75,7 +75,9 @@ pub fn inspect(
     };
     let mut panel =
         Panel::new(options, &Setup { purpose: Purpose::Once, reference, may_pause: true });
-    let (mut report, mut events, start) = (Report::default(), Vec::new(), Instant::now());
+    let (mut report, mut events) = (Report::default(), Vec::new());
+    // The first looks do the heavy reading, and may by themselves take long on a slow host.
+    let mut patience_ends = None;
     let is_live = source.presence.is_some();
     // Each check that is not done, with whether a look of it had no gap, and its last look in doubt.
     let mut open: Vec<_> = (0..panel.len()).map(|seat| (seat, false, MAX_LOOKS)).collect();
@@ -102,14 +104,17 @@ pub fn inspect(
                     .extend(shortfall.limits.iter().map(|limit| format!("{name}: {limit}")));
             }
             was_whole |= shortfall.gaps.is_empty();
-            let needs_time = panel.pace(seat) == Pace::Undecided
-                || is_live && !was_whole && panel.awaits_damage(seat);
-            if needs_time && start.elapsed() < PATIENCE {
+            let is_undecided = panel.pace(seat) == Pace::Undecided;
+            let needs_time = is_undecided || is_live && !was_whole && panel.awaits_damage(seat);
+            if needs_time && patience_ends.is_none_or(|end| now < end) {
                 last = number + MAX_LOOKS;
             }
             if number < last && (needs_time || panel.ledger(seat).has_open_suspects() || !was_whole)
             {
                 still_open.push((seat, was_whole, last));
+            } else if is_undecided {
+                let seconds = PATIENCE.as_secs();
+                report.incomplete.push((name, format!("it could not decide within {seconds} s")));
             } else if was_whole {
                 report.completed.push(name);
             } else {
@@ -120,6 +125,7 @@ pub fn inspect(
         if open.is_empty() {
             break;
         }
+        patience_ends.get_or_insert(Instant::now() + PATIENCE);
         thread::sleep(BETWEEN_LOOKS);
     }
     panel.release_folds(None, &mut events);

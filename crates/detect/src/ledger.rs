@@ -153,7 +153,7 @@ mod tests {
             let gaps = Vec::from_iter((look == '?').then(String::new));
             let mut events = Vec::new();
             ledger.record(
-                Observation { suspects, gaps, limits: Vec::new() },
+                Observation { suspects, gaps, ..Observation::default() },
                 Moment { now, alive_at },
                 &mut events,
             );

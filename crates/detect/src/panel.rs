@@ -108,12 +108,8 @@ impl Panel {
         }
         observation.suspects.retain(|suspect| !self.allow.accepts(suspect));
         let seat = &mut self.seats[seat];
-        observation.suspects.extend(seat.lasting_damage(
-            source,
-            kernel,
-            &observation.gaps,
-            moment.now,
-        ));
+        let damage = seat.lasting_damage(source, kernel, &observation.gaps, moment.now);
+        observation.suspects.extend(damage.filter(|_| !observation.is_delayed));
         let shortfall = Shortfall {
             gaps: observation.gaps.clone(),
             limits: std::mem::take(&mut observation.limits),

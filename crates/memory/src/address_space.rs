@@ -15,6 +15,7 @@ pub struct AddressSpace<'a> {
     regions: [Cell<Option<(u64, Region)>>; SLOTS],
     /// Large pages that are each one mapped chunk, so that a read is one look-up and a load.
     shortcuts: ChunkCache<'a>,
+    copied: Cell<u64>,
 }
 
 impl<'a> AddressSpace<'a> {
@@ -26,6 +27,7 @@ impl<'a> AddressSpace<'a> {
             tables,
             regions: [const { Cell::new(None) }; SLOTS],
             shortcuts: ChunkCache::new(),
+            copied: Cell::new(0),
         }
     }
 
@@ -56,7 +58,16 @@ impl<'a> AddressSpace<'a> {
 
     /// Reads bytes.
     pub fn read(&self, at: VirtAddr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.copied.set(self.copied.get() + into.len() as u64);
         self.read_with(|at| self.translate(at), at, into)
+    }
+
+    /// Does a job, and adds to `total` the bytes that it asks of [`Self::read`].
+    pub fn metered<T>(&self, total: &Cell<u64>, job: impl FnOnce() -> T) -> T {
+        let before = self.copied.get();
+        let outcome = job();
+        total.set(total.get() + (self.copied.get() - before));
+        outcome
     }
 
     /// Reads bytes that are read time and again, which makes it worth faulting their pages in.

@@ -63,6 +63,7 @@ static struct ftrace_ops lab_entry_hook = { .func = on_entry };
 static struct kprobe probe = { .symbol_name = "__x64_sys_ustat", .pre_handler = on_probe };
 static struct kretprobe exit_probe = { .kp.symbol_name = "__x64_sys_mincore", .handler = on_return };
 static struct nf_hook_ops filter = { .hook = on_packet, .pf = NFPROTO_IPV4, .hooknum = NF_INET_FORWARD };
+static struct nf_hook_ops ingress = { .hook = on_packet, .pf = NFPROTO_NETDEV, .hooknum = NF_NETDEV_INGRESS };
 static struct notifier_block keyboard = { .notifier_call = on_key };
 static struct linux_binfmt format = { .module = THIS_MODULE, .load_binary = on_exec };
 
@@ -84,18 +85,21 @@ int init_module(void)
 	if (redirects)
 		lab_entry_hook.flags = FTRACE_OPS_FL_SAVE_REGS | FTRACE_OPS_FL_IPMODIFY;
 	register_binfmt(&format);
+	ingress.dev = init_net.loopback_dev;
 	/* A failure ends the test, and the guest with it. */
 	BUG_ON(ftrace_set_filter(&lab_entry_hook, function, strlen(function), 1) ||
 	       register_ftrace_function(&lab_entry_hook) || register_kprobe(&probe) ||
 	       register_kretprobe(&exit_probe) ||
 	       tracepoint_probe_register(&__tracepoint_suspend_resume, on_suspend, NULL) ||
-	       nf_register_net_hook(&init_net, &filter) || register_keyboard_notifier(&keyboard));
+	       nf_register_net_hook(&init_net, &filter) || nf_register_net_hook(&init_net, &ingress) ||
+	       register_keyboard_notifier(&keyboard));
 	return 0;
 }
 
 void cleanup_module(void)
 {
 	unregister_keyboard_notifier(&keyboard);
+	nf_unregister_net_hook(&init_net, &ingress);
 	nf_unregister_net_hook(&init_net, &filter);
 	tracepoint_probe_unregister(&__tracepoint_suspend_resume, on_suspend, NULL);
 	unregister_kretprobe(&exit_probe);

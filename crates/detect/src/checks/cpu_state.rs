@@ -19,6 +19,8 @@ const SYSCALL_ENTRIES: [&str; 3] =
     ["entry_SYSCALL_64", "xen_entry_SYSCALL_64", "xen_syscall_target"];
 /// Another client may hold the monitor, and each try at it costs a sweep its time.
 const AFTER_SILENCE: Duration = Duration::from_secs(15);
+/// A `check` gets no later chance, and a busy QEMU can be slow to answer.
+const TRIES_ONCE: usize = 12;
 
 pub(super) struct CpuState {
     may_pause: bool,
@@ -59,7 +61,8 @@ impl Check for CpuState {
                     && (self.may_pause || !registers.pauses())
                     && self.silent_at.is_none_or(|then| then.elapsed() >= AFTER_SILENCE) =>
             {
-                self.vcpus = registers.vcpus().unwrap_or_default();
+                let tries = if self.purpose == Purpose::Once { TRIES_ONCE } else { 1 };
+                self.vcpus = (0..tries).find_map(|_| registers.vcpus()).unwrap_or_default();
                 self.silent_at = self.vcpus.is_empty().then(Instant::now);
                 self.limit = self.silent_at.map(|_| "the hypervisor does not give the registers now, so only the kernel's copies are checked");
             }
@@ -92,11 +95,12 @@ impl Check for CpuState {
                 }
             }
         }
+        let is_delayed = is_plugging && self.purpose == Purpose::Once;
         Ok(Observation {
             suspects,
+            is_delayed,
             gaps: Vec::from_iter(
-                (is_plugging && self.purpose == Purpose::Once)
-                    .then(|| "the kernel says that it is starting or stopping a CPU".into()),
+                is_delayed.then(|| "the kernel says that it is starting or stopping a CPU".into()),
             ),
             limits: Vec::from_iter(self.limit.map(String::from)),
         })

@@ -82,7 +82,7 @@ impl Check for TaskCredentials {
             self.histories.retain(|task, _| tasks.is_alive(*task));
             self.histories.extend(histories);
         }
-        Ok(Observation { suspects, gaps: gaps(&damage), limits: Vec::new() })
+        Ok(Observation { suspects, gaps: gaps(&damage), ..Observation::default() })
     }
 }
 

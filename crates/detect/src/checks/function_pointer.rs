@@ -13,6 +13,8 @@ use crate::{CheckName, Finding};
 
 /// A sysctl sets this member in Linux 5.10.
 const VARIABLE: &str = "early_demux";
+/// A rootkit redirects a few dozen.
+const MAX_SUSPECTS: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct FunctionPointers {
@@ -34,19 +36,23 @@ impl Check for FunctionPointers {
         let (places, mut suspects, mut reported) =
             (Places::new(look), Vec::new(), HashSet::default());
         let faults = look.each_slot(&mut |slot| {
-            if let Some(expected) =
-                self.fault(&places, slot).filter(|_| reported.insert(slot.address))
+            if let Some(expected) = self
+                .fault(&places, slot)
+                .filter(|_| suspects.len() < MAX_SUSPECTS && reported.insert(slot.address))
             {
                 suspects.push(redirected(&places, slot, &expected));
             }
         })?;
         // With a record of owners cut short, anybody's code may seem to be nobody's.
         let unknown_owners = places.gaps();
+        let excess = (suspects.len() == MAX_SUSPECTS)
+            .then(|| format!("the limit of {MAX_SUSPECTS} redirected pointers is reached"));
         suspects.retain(|_| unknown_owners.is_empty());
         Ok(Observation {
             suspects,
-            gaps: [gaps(&faults.damage), unknown_owners].concat(),
+            gaps: [gaps(&faults.damage), unknown_owners, Vec::from_iter(excess)].concat(),
             limits: left_out(&faults.missing),
+            is_delayed: false,
         })
     }
 }

@@ -19,8 +19,11 @@ const SYSTEM_FOLDERS: [&str; 11] = [
     "/var/lib/snapd/snap/",
 ];
 /// With or without a version after it.
-const INTERPRETERS: [&str; 12] =
-    ["sh", "bash", "dash", "ash", "zsh", "busybox", "env", "python", "perl", "ruby", "php", "node"];
+const INTERPRETERS: [&str; 10] =
+    ["sh", "bash", "dash", "ash", "zsh", "python", "perl", "ruby", "php", "node"];
+/// These run the first word after them that is no option, number or assignment.
+const WRAPPERS: [&str; 8] =
+    ["busybox", "env", "nice", "ionice", "nohup", "setsid", "stdbuf", "timeout"];
 
 #[derive(Default)]
 pub(super) struct HelperPaths;
@@ -40,7 +43,7 @@ impl Check for HelperPaths {
             gaps: Vec::from_iter(
                 helpers.damage.map(|damage| damage.in_table("the list of cgroup hierarchies")),
             ),
-            limits: Vec::new(),
+            ..Observation::default()
         })
     }
 }
@@ -49,15 +52,29 @@ fn suspect_program(setting: &str, value: &[u8]) -> Option<GuestText> {
     // Any other pattern names a file or a socket.
     let command = if setting == "core_pattern" { value.strip_prefix(b"|")? } else { value };
     let mut words = command.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-    let program = words.next()?;
+    let mut program = words.next()?;
     if !is_installed(program) {
         return Some(program.into());
     }
-    let name = program.rsplit(|&byte| byte == b'/').next()?;
-    let stem = name.split(u8::is_ascii_digit).next()?;
-    let script = words.find(|word| !word.starts_with(b"-"))?;
-    let is_interpreter = INTERPRETERS.iter().any(|known| known.as_bytes() == stem);
-    (is_interpreter && script.contains(&b'/') && !is_installed(script)).then(|| script.into())
+    while is_among(&WRAPPERS, program) {
+        let is_program =
+            |word: &&[u8]| !matches!(word[0], b'-' | b'0'..=b'9') && !word.contains(&b'=');
+        program = words.find(is_program)?;
+        // A bare name is looked up in the system's folders.
+        if program.contains(&b'/') && !is_installed(program) {
+            return Some(program.into());
+        }
+    }
+    // What follows an option may be a command or a module, and no file.
+    let (options, script) = words.enumerate().find(|(_, word)| !word.starts_with(b"-"))?;
+    let is_file = options == 0 || script.contains(&b'/');
+    (is_among(&INTERPRETERS, program) && is_file && !is_installed(script)).then(|| script.into())
+}
+
+fn is_among(names: &[&str], program: &[u8]) -> bool {
+    let name = program.rsplit(|&byte| byte == b'/').next();
+    let stem = name.and_then(|name| name.split(u8::is_ascii_digit).next());
+    names.iter().any(|known| stem == Some(known.as_bytes()))
 }
 
 fn is_installed(path: &[u8]) -> bool {
@@ -97,6 +114,11 @@ mod tests {
             ("core_pattern", "|/usr/bin/tee /tmp/core", None),
             ("core_pattern", "| /proc/%P/fd/9", Some("/proc/%P/fd/9")),
             ("core_pattern", "|/usr/bin/python3.11 -I /dev/shm/a", Some("/dev/shm/a")),
+            ("core_pattern", "|/usr/bin/env -i A=/b bash /tmp/x", Some("/tmp/x")),
+            ("core_pattern", "|/bin/busybox timeout 5 sh x", Some("x")),
+            ("core_pattern", "|/usr/bin/nice -n 5 /tmp/x", Some("/tmp/x")),
+            ("core_pattern", "|/usr/bin/env tee /tmp/core", None),
+            ("core_pattern", "|/bin/sh -c $@ -- eval exec gzip >/var/core.gz", None),
             ("poweroff_cmd", "/sbin/poweroff", None),
             ("uevent_helper", "", None),
             ("modprobe_path", "/sbin/../tmp/x", Some("/sbin/../tmp/x")),

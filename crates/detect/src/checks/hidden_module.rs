@@ -29,6 +29,7 @@ impl Check for HiddenModule {
             (!missing.is_empty()).then(|| hidden(look, sighting, &missing))
         });
         Ok(Observation {
+            is_delayed: false,
             suspects: suspects.collect(),
             gaps: gaps(&census.damage),
             limits: left_out(&census.absent),

@@ -41,7 +41,7 @@ impl Check for HiddenProcess {
         Ok(Observation {
             suspects: suspects.collect(),
             gaps: gaps(&census.damage),
-            limits: Vec::new(),
+            ..Observation::default()
         })
     }
 }

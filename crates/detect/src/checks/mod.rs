@@ -109,6 +109,8 @@ pub(crate) struct Observation {
     pub suspects: Vec<Finding>,
     /// What could not be read, and so may hide more.
     pub gaps: Vec<String>,
+    /// Whether the only gap is work that the kernel has in hand, which may take it seconds.
+    pub is_delayed: bool,
     /// What this kernel does not offer to be read.
     pub limits: Vec<String>,
 }

@@ -1,6 +1,6 @@
 //! Says whose code an address is.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 
 use exoscope_linux::x86::INT3;
 use exoscope_linux::{CodeMap, Look, MappedModule, Module, Owner, RegionKind, Symbol};
@@ -9,17 +9,40 @@ use foldhash::HashMap;
 
 use super::gaps;
 
+/// What one look may copy of owners' symbols, constants and instructions. A large host has 50 MiB.
+const MAX_COPIED: u64 = 256 << 20;
+
 pub(super) struct Places<'l, 'a> {
     pub look: &'l Look<'a>,
     /// Read when first needed.
     map: OnceCell<CodeMap>,
-    /// Of each module that has been asked after, by its address.
-    symbols: RefCell<HashMap<u64, Vec<(VirtAddr, VirtAddr)>>>,
+    symbols: ByModule<Vec<(VirtAddr, VirtAddr)>>,
+    identities: ByModule<String>,
+    used: ByModule<Vec<u64>>,
+    copied: Cell<u64>,
 }
+
+/// Of each module that has been asked after, by its address.
+type ByModule<T> = RefCell<HashMap<u64, T>>;
 
 impl<'l, 'a> Places<'l, 'a> {
     pub fn new(look: &'l Look<'a>) -> Self {
-        Self { look, map: OnceCell::new(), symbols: RefCell::default() }
+        Self {
+            look,
+            map: OnceCell::new(),
+            symbols: RefCell::default(),
+            identities: RefCell::default(),
+            used: RefCell::default(),
+            copied: Cell::new(0),
+        }
+    }
+
+    /// Does a job whose size the guest chooses, unless this look has already copied too much.
+    pub fn afford<T>(&self, job: impl FnOnce() -> Option<T>) -> Option<T> {
+        if self.copied.get() > MAX_COPIED {
+            return None;
+        }
+        self.look.space.metered(&self.copied, job)
     }
 
     pub fn name(&self, at: VirtAddr) -> String {
@@ -62,7 +85,7 @@ impl<'l, 'a> Places<'l, 'a> {
         let mut known = self.symbols.borrow_mut();
         let symbols = known
             .entry(module.address)
-            .or_insert_with(|| modules.symbols(module).unwrap_or_default());
+            .or_insert_with(|| self.afford(|| modules.symbols(module).ok()).unwrap_or_default());
         symbols[..symbols.partition_point(|symbol| symbol.0 <= at)]
             .last()
             .copied()
@@ -90,19 +113,38 @@ impl<'l, 'a> Places<'l, 'a> {
 
     /// What tells a module's file from any other, in every boot.
     pub fn identity(&self, module: &MappedModule) -> String {
-        let id = self.look.modules().ok().and_then(|all| all.build_id(&module.memory));
-        format!("module {} {}", module.module.name, id.as_deref().unwrap_or("without a build id"))
+        let mut known = self.identities.borrow_mut();
+        let identity = known.entry(module.module.address).or_insert_with(|| {
+            let id = self.afford(|| self.look.modules().ok()?.build_id(&module.memory));
+            format!(
+                "module {} {}",
+                module.module.name,
+                id.as_deref().unwrap_or("without a build id")
+            )
+        });
+        identity.clone()
     }
 
     /// Whether `user` may name what lies in `owner`.
     pub fn is_linked(&self, user: &Module, owner: &Module) -> bool {
+        let mut used = self.used.borrow_mut();
         user.address == owner.address
-            || self.look.modules().is_ok_and(|all| all.uses(user, owner) || all.is_live_patch(user))
+            || self.look.modules().is_ok_and(|all| {
+                let used = used.entry(user.address).or_insert_with(|| all.used_by(user));
+                used.contains(&owner.address) || all.is_live_patch(user)
+            })
     }
 
     /// The records of owners that could not be read, if any was needed.
     pub fn gaps(&self) -> Vec<String> {
-        self.map.get().map(|map| gaps(&map.damage)).unwrap_or_default()
+        let mut gaps = self.map.get().map(|map| gaps(&map.damage)).unwrap_or_default();
+        if self.copied.get() > MAX_COPIED {
+            gaps.push(format!(
+                "the records of modules and programs exceed the limit of {} MiB",
+                MAX_COPIED >> 20
+            ));
+        }
+        gaps
     }
 
     fn outside_kernel(&self, at: VirtAddr) -> String {

@@ -118,6 +118,7 @@ impl Check for UnownedCode {
             && let Some(range) = stretches.iter().find(|range| !self.settled.contains(&range.start))
         {
             let start = range.start;
+            observation.is_delayed = observation.gaps.is_empty();
             observation.gaps.push(format!("nobody owns the code at {start}, while the kernel says that it is loading or freeing some"));
         }
         observation.suspects = settled.map(|range| judge.finding(range)).collect();

@@ -82,6 +82,19 @@ impl Layout for CacheLayout {
     }
 }
 
+struct ShrinkLayout {
+    /// Each CPU's count of the objects that were scanned to free memory.
+    scanned: VirtAddr,
+}
+
+impl Layout for ShrinkLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let index = kernel.types()?.enumerator("vm_event_item", "SLABS_SCANNED")?;
+        let counter = kernel.member("vm_event_state.event")?.array()?.element(index)?;
+        Ok(Self { scanned: kernel.symbols.require("vm_event_states")? + counter.offset() })
+    }
+}
+
 /// Finds files by name, among those that the kernel has lately used.
 pub struct NameCache<'f, 'l, 'a> {
     files: &'f Files<'l, 'a>,
@@ -119,6 +132,14 @@ impl<'l, 'a> Files<'l, 'a> {
 }
 
 impl NameCache<'_, '_, '_> {
+    /// A number that is zero at boot, and grows whenever the kernel may have forgotten a name.
+    pub fn evictions(&self) -> Option<u64> {
+        let (look, layout) = (self.look, self.look.kernel.layout::<ShrinkLayout>().ok()?);
+        look.cpus().ok()?.iter().try_fold(0_u64, |sum, cpu| {
+            Some(sum.wrapping_add(look.space.word(layout.scanned + cpu.offset).ok()?))
+        })
+    }
+
     /// The file of this name that is now in the directory of a deleted one, or in the directory
     /// that has taken that one's place.
     pub fn beside(&self, deleted: VirtAddr, name: &GuestText) -> Result<Option<VirtAddr>, Damage> {

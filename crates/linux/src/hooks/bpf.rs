@@ -6,16 +6,12 @@ use foldhash::HashMap;
 
 use super::{Fault, Gatherer, Handler, HookSite, MAX_HOOKS, Mechanism};
 use crate::kernel::Layout;
-use crate::{GuestText, Kernel, Look, Missing, Unreadable};
+use crate::{GuestText, Kernel, Missing};
 
 /// `BPF_OBJ_NAME_LEN`.
 const MAX_NAME: usize = 16;
 /// `BPF_TRACE_MAX_PROGS`.
 const MAX_IN_ARRAY: u64 = 64;
-/// The verifier's own limit.
-const MAX_INSTRUCTIONS: u64 = 1 << 20;
-/// `BPF_JMP | BPF_CALL`, with no register: a call of a helper.
-const CALL_HELPER: [u8; 4] = [0x85, 0, 0, 0];
 
 /// A BPF program.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,8 +52,6 @@ struct ProgramLayout {
     attach_type: Integer,
     overrides: Flag,
     tag: u64,
-    len: Integer,
-    instructions: u64,
     details: Integer,
     id: Integer,
     name: u64,
@@ -68,24 +62,18 @@ struct ProgramLayout {
     array_stride: u64,
     event_type: u64,
     modifies_return: u64,
-    /// What a call of `bpf_probe_write_user` holds once the verifier has linked it.
-    write_user: Option<u32>,
 }
 
 impl Layout for ProgramLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let (table, types) = (kernel.symbols.require("prog_idr")?, kernel.types()?);
         let items = kernel.member("bpf_prog_array.items")?.array()?;
-        let symbol = |name| kernel.symbols.address(name);
-        let helper = symbol("bpf_probe_write_user").zip(symbol("__bpf_call_base"));
         Ok(Self {
             table,
             kind: kernel.integer("bpf_prog.type")?,
             attach_type: kernel.integer("bpf_prog.expected_attach_type")?,
             overrides: kernel.member("bpf_prog.kprobe_override")?.flag()?,
             tag: kernel.offset("bpf_prog.tag")?,
-            len: kernel.integer("bpf_prog.len")?,
-            instructions: kernel.offset("bpf_prog.insnsi")?,
             details: kernel.integer("bpf_prog.aux")?,
             id: kernel.integer("bpf_prog_aux.id")?,
             name: kernel.offset("bpf_prog_aux.name")?,
@@ -96,7 +84,6 @@ impl Layout for ProgramLayout {
             array_stride: items.stride,
             event_type: types.enumerator("bpf_prog_type", "BPF_PROG_TYPE_TRACEPOINT")?,
             modifies_return: types.enumerator("bpf_attach_type", "BPF_MODIFY_RETURN")?,
-            write_user: helper.map(|(helper, base)| (helper - base) as u32),
         })
     }
 }
@@ -221,20 +208,5 @@ impl Gatherer<'_, '_> {
             look.space.word::<u8>(address + layout.overrides.offset)? & layout.overrides.mask != 0
                 || look.integer(address, layout.attach_type)? == layout.modifies_return;
         Ok(self.add(Mechanism::Bpf, site, Handler::Program(program), redirects)?)
-    }
-}
-
-impl Look<'_> {
-    /// Whether a program can write to the memory of the process that it runs in.
-    pub fn writes_user_memory(&self, program: &BpfProgram) -> Result<bool, Unreadable> {
-        let layout = self.kernel.layout::<ProgramLayout>()?;
-        let Some(helper) = layout.write_user else { return Ok(false) };
-        let len = self.integer(program.address, layout.len)?.min(MAX_INSTRUCTIONS);
-        let mut code = vec![[[0; 4]; 2]; len as usize];
-        self.space.read(
-            program.address + layout.instructions,
-            code.as_flattened_mut().as_flattened_mut(),
-        )?;
-        Ok(code.contains(&[CALL_HELPER, helper.to_le_bytes()]))
     }
 }

@@ -1,6 +1,7 @@
 //! Who has asked the kernel's tracing mechanisms to run code, and where.
 
 mod bpf;
+mod bpf_code;
 mod fprobes;
 mod ftrace;
 mod kprobes;

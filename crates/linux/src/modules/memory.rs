@@ -5,12 +5,14 @@ use std::ops::Range;
 use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
 
-use super::{MAX_MODULES, MAX_REGIONS, Module, Modules};
+use super::{MAX_REGIONS, Module, Modules};
 use crate::kernel::Layout;
 use crate::{Kernel, Missing, Unreadable};
 
 /// The largest modules, of graphics drivers, have some 60 MiB.
 const MAX_REGION: u64 = 256 << 20;
+/// No real module takes symbols from more than a few dozen.
+const MAX_USED: usize = 256;
 /// The head of an ELF note of type `NT_GNU_BUILD_ID` that holds 20 bytes.
 pub(crate) const BUILD_ID_NOTE: &[u8] = b"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0";
 pub(crate) const BUILD_ID_LEN: usize = 20;
@@ -159,15 +161,15 @@ impl Modules<'_, '_> {
         flag.is_some_and(|flag| self.look.integer(VirtAddr(module.address), flag) == Ok(1))
     }
 
-    /// Whether a module takes symbols from another.
-    pub fn uses(&self, module: &Module, other: &Module) -> bool {
-        let Ok(layout) = self.look.kernel.layout::<IdentityLayout>() else { return false };
-        let (head, mut is_used) = (VirtAddr(module.address) + layout.uses, false);
-        let _ = self.look.each_listed(head, layout.use_link, MAX_MODULES, |link| {
-            is_used |= self.look.integer(link, layout.used)? == other.address;
+    /// The address of each module from which this one takes symbols.
+    pub fn used_by(&self, module: &Module) -> Vec<u64> {
+        let Ok(layout) = self.look.kernel.layout::<IdentityLayout>() else { return Vec::new() };
+        let (head, mut used) = (VirtAddr(module.address) + layout.uses, Vec::new());
+        let _ = self.look.each_listed(head, layout.use_link, MAX_USED, |link| {
+            used.push(self.look.integer(link, layout.used)?);
             Ok(())
         });
-        is_used
+        used
     }
 
     /// The id that the linker gave its file, in hexadecimal.

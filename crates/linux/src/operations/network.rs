@@ -15,6 +15,8 @@ const PACKET_BUCKETS: u64 = 16;
 const MAX_FAMILIES: u64 = 64;
 /// `MAX_HOOK_COUNT`.
 const MAX_FILTERS: u64 = 1024;
+/// An empty set counts as one, and each namespace has some twenty.
+const MAX_FILTERS_IN_ALL: usize = 4 * MAX_ENTRIES;
 
 struct ProtocolLayout {
     head: VirtAddr,
@@ -22,20 +24,29 @@ struct ProtocolLayout {
     name: u64,
     families: VirtAddr,
     family_count: u64,
-    ip: VirtAddr,
+    /// The arrays of IPv4's and IPv6's protocols, each with its number for ICMP.
+    ip: Vec<(VirtAddr, TableKind, u64)>,
 }
 
 impl Layout for ProtocolLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let families = kernel.symbols.require("net_families")?;
         let room = kernel.symbols.after(families).map_or(0, |end| (end - families) / 8);
+        let ipv6 = kernel
+            .symbols
+            .address("inet6_protos")
+            .filter(|_| kernel.symbols.address("icmpv6_rcv").is_some());
+        let ipv6 = ipv6.map(|array| (array, TableKind::Packet6, 58));
         Ok(Self {
             head: kernel.symbols.require("proto_list")?,
             link: kernel.offset("proto.node")?,
             name: kernel.offset("proto.name")?,
             families,
             family_count: room.min(MAX_FAMILIES),
-            ip: kernel.symbols.require("inet_protos")?,
+            ip: [(kernel.symbols.require("inet_protos")?, TableKind::Packet, 1)]
+                .into_iter()
+                .chain(ipv6)
+                .collect(),
         })
     }
 }
@@ -72,9 +83,16 @@ impl Layout for PacketLayout {
     }
 }
 
+/// The offset of a pointer to a set of hooks, with its family and its place.
+type Set = (u64, &'static str, &'static str);
+
 struct FilterLayout {
-    /// Each pointer to a set of hooks in a namespace, with its family and its place.
-    sets: Vec<(u64, &'static str, &'static str)>,
+    /// Those of a namespace.
+    sets: Vec<Set>,
+    /// The same in a device.
+    device_sets: Vec<Set>,
+    devices: u64,
+    device_link: u64,
     count: Integer,
     first: u64,
     stride: u64,
@@ -98,8 +116,15 @@ impl Layout for FilterLayout {
             }
         }
         let hooks = kernel.member("nf_hook_entries.hooks")?.array()?;
+        let in_device = |place| {
+            let offset = kernel.offset(&format!("net_device.nf_hooks_{place}")).ok()?;
+            Some((offset, "a device's netfilter hook", place))
+        };
         Ok(Self {
             sets,
+            device_sets: ["ingress", "egress"].into_iter().filter_map(in_device).collect(),
+            devices: kernel.offset("net.dev_base_head")?,
+            device_link: kernel.offset("net_device.dev_list")?,
             count: kernel.integer("nf_hook_entries.num_hook_entries")?,
             first: hooks.element(0)?.require("hook")?.offset(),
             stride: hooks.stride,
@@ -118,13 +143,12 @@ impl Visitor<'_, '_> {
         for index in 0..layout.family_count {
             self.table(entry(layout.families, index, "an address family"), TableKind::Family)?;
         }
-        for index in 0..IP_PROTOCOLS {
-            // ICMP, TCP and UDP are built in.
-            let host = if [1, 6, 17].contains(&index) { layout.ip } else { VirtAddr(0) };
-            self.table(
-                Place { host, ..entry(layout.ip, index, "an IP protocol") },
-                TableKind::Packet,
-            )?;
+        for &(array, kind, icmp) in &layout.ip {
+            for index in 0..IP_PROTOCOLS {
+                // ICMP, TCP and UDP are built in.
+                let host = if [icmp, 6, 17].contains(&index) { array } else { VirtAddr(0) };
+                self.table(Place { host, ..entry(array, index, "an IP protocol") }, kind)?;
+            }
         }
         Ok(look.each_listed(layout.head, layout.link, MAX_ENTRIES, |protocol| {
             Ok(self.operations(
@@ -158,16 +182,16 @@ impl Visitor<'_, '_> {
 
     pub(super) fn netfilter_hooks(&mut self) -> Result<(), Fault> {
         let (look, layout) = (self.look, self.look.kernel.layout::<FilterLayout>()?);
-        let mut left = MAX_ENTRIES as u64;
-        Ok(look.each_namespace(|net| {
-            for &(offset, words, place) in &layout.sets {
-                let set = look.follow(net + offset)?;
+        let mut left = MAX_FILTERS_IN_ALL as u64;
+        let mut visit = |holder: VirtAddr, sets: &[Set]| {
+            for &(offset, words, place) in sets {
+                let set = look.follow(holder + offset)?;
                 let count = if set.is_null() {
                     0
                 } else {
                     look.integer(set, layout.count)?.min(MAX_FILTERS)
                 };
-                left = left.checked_sub(count).ok_or(Damage::TooLong(MAX_ENTRIES))?;
+                left = left.checked_sub(count.max(1)).ok_or(Damage::TooLong(MAX_FILTERS_IN_ALL))?;
                 for index in 0..count {
                     self.callback(Place::new(
                         set + layout.first + index * layout.stride,
@@ -177,6 +201,12 @@ impl Visitor<'_, '_> {
                 }
             }
             Ok(())
+        };
+        Ok(look.each_namespace(|net| {
+            visit(net, &layout.sets)?;
+            look.each_listed(net + layout.devices, layout.device_link, MAX_ENTRIES, |device| {
+                visit(device, &layout.device_sets)
+            })
         })??)
     }
 }

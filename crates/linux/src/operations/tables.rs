@@ -21,13 +21,14 @@ pub(super) enum TableKind {
     Socket,
     Family,
     Packet,
+    Packet6,
     Terminal,
     Discipline,
     Format,
 }
 
 /// In the order of [`TableKind`].
-const STRUCTURES: [&str; 12] = [
+const STRUCTURES: [&str; 13] = [
     "file_operations",
     "inode_operations",
     "super_operations",
@@ -37,6 +38,7 @@ const STRUCTURES: [&str; 12] = [
     "proto_ops",
     "net_proto_family",
     "net_protocol",
+    "inet6_protocol",
     "tty_operations",
     "tty_ldisc_ops",
     "linux_binfmt",
@@ -97,6 +99,7 @@ const KNOWN: &[(&str, TableKind, Contents)] = {
         ("packet_ops", Socket, &[("recvmsg", "packet_recvmsg")]),
         ("inet_family_ops", Family, &[("create", "inet_create")]),
         ("icmp_protocol", Packet, &[("handler", "icmp_rcv")]),
+        ("icmpv6_protocol", Packet6, &[("handler", "icmpv6_rcv")]),
         ("n_tty_ops", Discipline, &[("read", "n_tty_read"), ("write", "n_tty_write"), ("receive_buf", "n_tty_receive_buf"), ("receive_buf2", "n_tty_receive_buf2")]),
         ("elf_format", Format, &[("load_binary", "load_elf_binary")]),
         ("script_format", Format, &[("load_binary", "load_script")]),

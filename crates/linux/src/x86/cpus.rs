@@ -65,7 +65,7 @@ pub struct Cpu {
     /// The kernel's number for it.
     pub number: u32,
     /// How far its own variables lie from their symbols.
-    offset: u64,
+    pub(crate) offset: u64,
 }
 
 impl Look<'_> {

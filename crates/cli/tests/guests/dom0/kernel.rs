@@ -1,7 +1,8 @@
 //! The checks of the kernel give on Xen what they give on QEMU.
 
 use exoscope_lab::xen::GuestType;
-use serde_json::Value;
+use exoscope_lab::{MODULES, ModuleTable};
+use serde_json::{Value, json};
 
 use super::Stage;
 use super::support::{Watching, run};
@@ -35,6 +36,14 @@ pub fn marks_are_found_with_no_pause(
     stage.expect(marks.into_iter().flatten().collect())?;
     hooks::hidden_and_unknown_owners_are_found(&mut stage)?;
     hooks::redirections_are_found(&mut stage)?;
+    // The edit empties the whole tree, so no other module may be left.
+    domain.run(&format!("rmmod {}", MODULES.join(" ")))?;
+    let tables = [ModuleTable::List, ModuleTable::Sysfs, ModuleTable::AddressTree];
+    let edit = stage.memory.hide_module("lab_stall", &tables)?;
+    stage.expect(vec![stage::Mark::new(
+        edit,
+        json!({"check": "hidden-module", "name": "lab_stall"}),
+    )])?;
     // Only Xen may write a PV guest's page tables.
     if config.guest_type != GuestType::Pv {
         machine::pages_are_found(&mut stage)?;

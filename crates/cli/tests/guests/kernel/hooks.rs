@@ -1,7 +1,7 @@
 //! Hooks that do nothing, with owners that are listed, hidden or unknown.
 
 use anyhow::Context;
-use exoscope_lab::{KernelFiles, ModuleTable, Words};
+use exoscope_lab::{KernelFiles, ModuleTable, Shell, Words};
 use serde_json::{Value, json};
 
 use super::stage::{Mark, Stage};
@@ -44,7 +44,12 @@ pub fn hide_owner(stage: &Stage<'_, impl Words>) -> Result<Vec<Mark>> {
     marks.extend(of_module(stage)?.into_iter().map(|[mechanism, site, handler]| {
         Mark::seen(json!({"check": "tracing-hook", "severity": "critical", "mechanism": mechanism, "site": site, "handler": handler, "owner": "module lab_hooks"}))
     }));
-    let subjects = ["an IPv4 netfilter hook", "keyboard_notifier_list", "a binary format"];
+    let subjects = [
+        "an IPv4 netfilter hook",
+        "a device's netfilter hook",
+        "keyboard_notifier_list",
+        "a binary format",
+    ];
     marks.extend(
         subjects
             .map(|subject| Mark::seen(json!({"check": "function-pointer", "subject": subject}))),
@@ -98,6 +103,19 @@ fn mark_as_overriding(stage: &Stage<'_, impl Words>, site: &str) -> Result<Mark>
     ))
 }
 
+fn redirection(mechanism: &str, site: &str) -> Mark {
+    Mark::seen(
+        json!({"check": "tracing-hook", "severity": "high", "mechanism": mechanism, "site": site}),
+    )
+}
+
+/// With the pids that hold them.
+pub fn redirecting_programs(guest: &Shell) -> Result<(String, Vec<Mark>)> {
+    let pids = guest.run("echo $(/fixtures/bpf writer syscalls/sys_exit_getdents; /fixtures/bpf tail syscalls/sys_enter_getdents; /fixtures/bpf fmod security_settime64)")?;
+    let sites = ["sys_exit_getdents", "sys_enter_getdents", "security_settime64"];
+    Ok((pids, sites.map(|site| redirection("bpf", site)).into()))
+}
+
 /// The guest's programs all use `getdents64`.
 pub fn redirections_are_found(stage: &mut Stage<'_, impl Words>) -> Result {
     let prober = stage.guest.run("/fixtures/bpf kprobe __x64_sys_getsid")?;
@@ -109,11 +127,14 @@ pub fn redirections_are_found(stage: &mut Stage<'_, impl Words>) -> Result {
     let overriding = mark_as_overriding(stage, "__x64_sys_getsid")?;
     stage.guest.run("insmod /fixtures/lab_hooks.ko function=__x64_sys_getdents redirects=1")?;
     stage.guest.run("insmod /fixtures/lab_patch.ko function=__x64_sys_tkill")?;
-    let writer = stage.guest.run("echo $(/fixtures/bpf writer syscalls/sys_exit_getdents; /fixtures/bpf fmod security_settime64)")?;
-    let marks = [("ftrace", "__x64_sys_getdents"), ("livepatch", "__x64_sys_tkill"), ("bpf", "sys_exit_getdents"), ("bpf", "security_settime64")]
-        .map(|(mechanism, site)| Mark::seen(json!({"check": "tracing-hook", "severity": "high", "mechanism": mechanism, "site": site})));
+    let (writer, mut marks) = redirecting_programs(stage.guest)?;
+    marks.extend([
+        redirection("ftrace", "__x64_sys_getdents"),
+        redirection("livepatch", "__x64_sys_tkill"),
+        overriding,
+    ]);
     stage.expect_until(
-        marks.into_iter().chain([overriding]).collect(),
+        marks,
         &format!("rmmod lab_hooks && kill {prober} {writer} && {REMOVE_PATCH}"),
     )
 }

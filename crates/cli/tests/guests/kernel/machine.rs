@@ -10,9 +10,13 @@ pub const SYMBOLS: &[&str] = &["cpu_tlbstate", "__per_cpu_offset"];
 const SMEP: u64 = 1 << 20;
 const SMAP: u64 = 1 << 21;
 
-pub fn pages_are_found(stage: &mut Stage<'_, impl Words>) -> Result {
-    let (writable, remapped) =
-        (stage.memory.symbol("sys_call_table")?, stage.memory.symbol("__stop_BTF")? - (2 << 20));
+/// The constants that `lab_pages` makes writable, and those that it maps to a copy.
+fn altered(stage: &Stage<'_, impl Words>) -> Result<(u64, u64)> {
+    Ok((stage.memory.symbol("sys_call_table")?, stage.memory.symbol("__stop_BTF")? - (2 << 20)))
+}
+
+pub fn pages(stage: &Stage<'_, impl Words>) -> Result<Vec<Mark>> {
+    let (writable, remapped) = altered(stage)?;
     stage
         .guest
         .run(&format!("insmod /fixtures/lab_pages.ko writable={writable} remapped={remapped}"))?;
@@ -22,7 +26,12 @@ pub fn pages_are_found(stage: &mut Stage<'_, impl Words>) -> Result {
         json!({"check": "kernel-rodata", "reason": "writable"}),
         json!({"check": "kernel-rodata", "reason": "remapped"}),
     ];
-    stage.expect_until(marks.map(Mark::seen).into(), "rmmod lab_pages")?;
+    Ok(marks.map(Mark::seen).into())
+}
+
+pub fn pages_are_found(stage: &mut Stage<'_, impl Words>) -> Result {
+    stage.expect_until(pages(stage)?, "rmmod lab_pages")?;
+    let (writable, remapped) = altered(stage)?;
     for (reason, address) in [("writable", writable), ("remapped", remapped)] {
         let finding = stage
             .records

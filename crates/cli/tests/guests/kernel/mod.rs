@@ -4,6 +4,7 @@ mod benign;
 pub mod code;
 pub mod data;
 pub mod hooks;
+mod limits;
 pub mod machine;
 mod options;
 pub mod privileges;
@@ -44,7 +45,9 @@ fn each_mark_is_found_and_cleared(kernel: Kernel) -> Result {
     let ram = if kernel == Kernel::V6_12_RT { Ram::Private } else { Ram::File };
     let guest = boot(Machine { ram, ..Machine::new(kernel) })?;
     let mut watching = watch(&guest, &[])?;
-    let check = |words: &str| run(&format!("check --json{words}"), guest.name());
+    // A socket that is named is waited for, and the watch keeps taking it.
+    let socket = format!("qmp:{}", guest.qmp_socket().display());
+    let check = |words: &str| run(&format!("check --json{words}"), &socket);
     let vmlinuz = guest.kernel()?.vmlinuz.to_str().unwrap();
     let mut stage = Stage::new(&guest, guest.memory()?, &mut watching, &check, vmlinuz)?;
 
@@ -66,15 +69,20 @@ fn each_mark_is_found_and_cleared(kernel: Kernel) -> Result {
     Ok(())
 }
 
+on_each_kernel!(an_image_and_a_late_watch_show_what_was_done_before,
+    quick: linux_6_12 V6_12;
+    slow: linux_5_10 V5_10, linux_6_1 V6_1, linux_6_12_rt V6_12_RT, linux_7 V7);
+
 /// The watch meets the marks before the code that they replaced.
-#[test]
-fn an_image_and_a_late_watch_show_what_was_done_before() -> Result {
-    let guest = boot(Machine::new(Kernel::V6_12))?;
+fn an_image_and_a_late_watch_show_what_was_done_before(kernel: Kernel) -> Result {
+    let guest = boot(Machine::new(kernel))?;
     let mut early = watch(&guest, &["--only", "idt"])?;
     let (nothing, vmlinuz) = (|_: &str| unreachable!(), guest.kernel()?.vmlinuz.to_str().unwrap());
     let stage = Stage::new(&guest, guest.memory()?, &mut early, &nothing, vmlinuz)?;
     guest.run("insmod /fixtures/lab_hooks.ko && insmod /fixtures/lab_cpu.ko cr0_off=0x10000")?;
-    let mut marks = hooks::hide_owner(&stage)?;
+    let (holders, mut marks) = hooks::redirecting_programs(&guest)?;
+    marks.extend(machine::pages(&stage)?);
+    marks.extend(hooks::hide_owner(&stage)?);
     marks.extend(
         [code::marks(&stage)?, data::marks(&stage)?, privileges::marks(&stage)?]
             .into_iter()
@@ -98,7 +106,7 @@ fn an_image_and_a_late_watch_show_what_was_done_before() -> Result {
     // goes for the security hook too, since it lies among the constants that the boot writes.
     marks.retain(|mark| mark.proof <= stage::Proof::File && mark.fields["member"] != "settime");
     stage.undo(marks)?;
-    guest.run("rmmod lab_cpu")?;
+    guest.run(&format!("rmmod lab_cpu lab_pages && kill {holders}"))?;
     (1..count).try_for_each(|_| late.next("cleared").map(drop))?;
     late.stop()?;
     assert_eq!(late.of_kind("finding").len(), count);

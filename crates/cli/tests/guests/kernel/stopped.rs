@@ -54,7 +54,7 @@ fn a_hang_and_a_panic_are_found(kernel: Kernel) -> Result {
 
     guest.reset()?;
     watching.next("attached")?;
-    guest.run("(usleep 100000; echo c >/proc/sysrq-trigger) & true")?;
+    guest.send("echo c >/proc/sysrq-trigger")?;
     let panic = json!({"check": "guest-panic", "message": "sysrq triggered crash"});
     assert_only(&[watching.next("finding")?], &panic);
     assert_only(&check().rows(), &panic);

@@ -20,10 +20,11 @@ fn are_told_from_intruders(kernel: Kernel) -> Result {
         mkswap /dev/ram0 && swapon /dev/ram0 && mount -t cgroup2 none /sys/fs/cgroup && \
         mkdir -p /etc /run /layers /bundle/rootfs && mount -t tmpfs none /layers && \
         mkdir -p /layers/lower/bin /layers/lower/etc /layers/upper /layers/work && \
-        for name in marks upgraded dropped; do cp /bin/marks /layers/lower/bin/$name; done && \
+        for name in marks upgraded dropped aged; do cp /bin/marks /layers/lower/bin/$name; done && \
         mount -t overlay -o lowerdir=/layers/lower,upperdir=/layers/upper,workdir=/layers/work none /bundle/rootfs",
     )?;
     let mut watching = Watching::attached(guest.name())?;
+    a_late_deletion_is_found_while_no_name_was_forgotten(&guest, &mut watching)?;
     start(&guest, "cp /bin/marks /usr/bin/retired; /usr/bin/retired rest")?;
     guest.run("sleep 62 & minute=$!")?;
     guest.run("workload storm & storm=$!")?;
@@ -37,7 +38,7 @@ fn are_told_from_intruders(kernel: Kernel) -> Result {
     };
     start(
         &guest,
-        "/bundle/rootfs/bin/upgraded rest; cd /bundle/rootfs/bin; cp marks new; mv new upgraded",
+        "/bundle/rootfs/bin/upgraded rest; sleep 6; cd /bundle/rootfs/bin; cp marks new; mv new upgraded; echo 2 >/proc/sys/vm/drop_caches",
     )?;
     let jit = start(&guest, "marks jit")?;
     for _ in 0..2 {
@@ -76,6 +77,17 @@ fn assert_silent(guest: &Guest, watching: &mut Watching) -> Result {
     watching.next("cleared")?;
     assert_eq!(watching.of_kind("finding").len(), watching.of_kind("cleared").len());
     Ok(())
+}
+
+fn a_late_deletion_is_found_while_no_name_was_forgotten(
+    guest: &Guest,
+    watching: &mut Watching,
+) -> Result {
+    let pid =
+        start(guest, "/bundle/rootfs/bin/aged rest; sleep 6; rm /bundle/rootfs/bin/aged")?.pid;
+    expect(guest, watching, json!({"pid": pid, "origin": "deleted"}))?;
+    guest.run(&format!("kill {pid}"))?;
+    watching.next("cleared").map(drop)
 }
 
 fn compilers_and_allocators_run(guest: &Guest, watching: &mut Watching) -> Result {

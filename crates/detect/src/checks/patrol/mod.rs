@@ -6,6 +6,7 @@
 mod bytes;
 mod slice;
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,8 @@ use crate::Finding;
 pub(super) const SLICE_SIZE: u64 = 64 << 10;
 /// The modules of a large machine have some 100 MiB of each kind.
 const MAX_BYTES: u64 = 512 << 20;
+/// Their tables of symbols and of sites have some 15 MiB.
+const MAX_TABLES: u64 = 128 << 20;
 /// The share of the time that a watch may spend. A slow host then takes longer to get round.
 const DUTY: f64 = 0.2;
 const LEAST_BUDGET: Duration = Duration::from_millis(2);
@@ -110,6 +113,10 @@ pub(super) struct Patrol<N> {
     rests_since: Instant,
     /// What the last roll call could not read.
     gaps: Vec<String>,
+    /// The bytes of the areas, and of the tables behind their notes. What a roll call reads in vain
+    /// counts until the next.
+    bytes: u64,
+    tables: Cell<u64>,
 }
 
 struct Area<N> {
@@ -117,6 +124,8 @@ struct Area<N> {
     module: Option<(Module, u64)>,
     range: Range<VirtAddr>,
     notes: N,
+    /// How many bytes were read for those.
+    tables: u64,
     slices: Vec<Slice>,
 }
 
@@ -130,6 +139,8 @@ impl<N> Patrol<N> {
             roll_call_due: None,
             rests_since: Instant::now(),
             gaps: Vec::new(),
+            bytes: 0,
+            tables: Cell::new(0),
         }
     }
 
@@ -193,6 +204,7 @@ impl<N> Patrol<N> {
             .flat_map(|area| &area.slices)
             .filter_map(|slice| slice.provisional_since);
         if excused.any(|since| since.elapsed() >= patience) {
+            observation.is_delayed = period.is_none() && observation.gaps.is_empty();
             observation.gaps.push(
                 "a site is out of step with its record, while the kernel says that it is patching"
                     .into(),
@@ -216,6 +228,7 @@ impl<N> Patrol<N> {
                 return Ok(());
             }
             let range = if J::KIND == RegionKind::Text { &image.text } else { &image.rodata };
+            self.count_areas();
             self.add(judge, None, whole_pages(range), true)?;
         }
         if let Ok(modules) = look.modules() {
@@ -231,6 +244,7 @@ impl<N> Patrol<N> {
             for (module, number) in self.areas.iter().filter_map(|area| area.module.as_ref()) {
                 unknown.remove(&(module.address, *number));
             }
+            self.count_areas();
             for ((_, number), module) in unknown {
                 self.add_module(judge, &modules, module, number)?;
             }
@@ -243,6 +257,11 @@ impl<N> Patrol<N> {
             if let Purpose::Watch(period) = self.purpose { period } else { Duration::ZERO };
         self.roll_call_due = Some(now + period / ROLL_CALLS_PER_PERIOD);
         Ok(())
+    }
+
+    fn count_areas(&mut self) {
+        self.bytes = self.areas.iter().map(|area| area.range.end - area.range.start).sum();
+        self.tables.set(self.areas.iter().map(|area| area.tables).sum());
     }
 
     fn add_module<'a, J: Judge<'a, Notes = N>>(
@@ -284,15 +303,20 @@ impl<N> Patrol<N> {
         range: Range<VirtAddr>,
         keeps_baseline: bool,
     ) -> Result<(), Unreadable> {
-        let size = |range: &Range<VirtAddr>| range.end - range.start;
-        if self.areas.iter().map(|area| size(&area.range)).sum::<u64>() + size(&range) > MAX_BYTES {
+        let (size, earlier_tables) = (range.end - range.start, self.tables.get());
+        if self.bytes + size > MAX_BYTES || earlier_tables > MAX_TABLES {
             self.gaps = vec![format!(
-                "the kernel and its modules exceed the limit of {} MiB",
-                MAX_BYTES >> 20
+                "the kernel and its modules exceed the limit of {} MiB, or their tables that of {} MiB",
+                MAX_BYTES >> 20,
+                MAX_TABLES >> 20
             )];
             return Ok(());
         }
-        let notes = judge.notes(module.as_ref().map(|(module, _)| module), &range)?;
+        self.bytes += size;
+        let notes = judge.look().space.metered(&self.tables, || {
+            judge.notes(module.as_ref().map(|(module, _)| module), &range)
+        })?;
+        let tables = self.tables.get() - earlier_tables;
         let (mut slices, mut start) = (Vec::new(), range.start);
         while start < range.end {
             let len = (judge.cut(&notes, start + SLICE_SIZE) - start)
@@ -305,7 +329,7 @@ impl<N> Patrol<N> {
             slices.push(slice);
             start = start + len;
         }
-        self.areas.push(Area { module, range, notes, slices });
+        self.areas.push(Area { module, range, notes, tables, slices });
         Ok(())
     }
 }

@@ -4,6 +4,7 @@
 
 mod namer;
 mod sensitive;
+mod writers;
 
 use std::collections::BTreeSet;
 
@@ -80,7 +81,7 @@ impl TracingHooks {
             self.events.extend(new.cloned().map(Event::HookAttach));
         }
         self.last = now;
-        Observation { suspects, gaps, limits: left_out(&attachments.missing) }
+        Observation { suspects, gaps, limits: left_out(&attachments.missing), is_delayed: false }
     }
 }
 

@@ -8,6 +8,7 @@ use exoscope_memory::VirtAddr;
 use foldhash::HashMap;
 
 use super::sensitive::is_sensitive;
+use super::writers::Writers;
 use crate::Hook;
 use crate::checks::places::Places;
 
@@ -36,7 +37,6 @@ struct Description {
     owner: String,
     handler: String,
     identity: String,
-    writes_user_memory: bool,
 }
 
 /// Remembers what is costly to read, for as long as it is in use.
@@ -44,6 +44,7 @@ struct Description {
 pub(super) struct Namer {
     /// By the handler's address, and its module's load number or its program's id.
     descriptions: HashMap<(VirtAddr, u64), Description>,
+    writers: Writers,
 }
 
 impl Namer {
@@ -60,6 +61,7 @@ impl Namer {
         }
         let (places, mut all) = (Places::new(look), Vec::new());
         let mut earlier = std::mem::take(&mut self.descriptions);
+        self.writers.start_look();
         for ((mechanism, address, redirects), group) in groups {
             let handler = &group[0].handler;
             let (standing, generation) = standing(&places, handler);
@@ -75,7 +77,17 @@ impl Namer {
             if is_go_between || standing == Standing::Unknown && !places.gaps().is_empty() {
                 continue;
             }
-            let redirects = redirects || description.writes_user_memory;
+            let is_exposed = |attachment: &&Attachment| {
+                is_sensitive(&site_name(&places, &attachment.site).to_string_lossy())
+            };
+            let redirects = match handler {
+                Handler::Program(BpfProgram { id, .. }) if !redirects => {
+                    self.writers.writes(&places, (address, *id))
+                        // Filters of packets have tail calls by the thousand.
+                        || group.iter().any(is_exposed) && self.writers.leads_to_one(&places, (address, *id))
+                }
+                _ => redirects,
+            };
             let mut add = |site: GuestText, sensitive_site| {
                 let [owner, handler, identity] =
                     [&description.owner, &description.handler, &description.identity]
@@ -126,22 +138,21 @@ fn standing(places: &Places<'_, '_>, handler: &Handler) -> (Standing, u64) {
 fn describe(places: &Places<'_, '_>, handler: &Handler) -> Description {
     let at = address(handler);
     let (owner, identity) = match (handler, places.module(at)) {
-        (Handler::Program(program), _) => return describe_program(places.look, program),
+        (Handler::Program(program), _) => return describe_program(program),
         (_, Some(module)) => (format!("module {}", module.module.name), places.identity(module)),
         _ if standing(places, handler).0 == Standing::Listed => ("kernel".into(), "kernel".into()),
         _ => ("unknown".into(), "unknown".into()),
     };
-    Description { owner, handler: places.function_name(at), identity, writes_user_memory: false }
+    Description { owner, handler: places.function_name(at), identity }
 }
 
-fn describe_program(look: &Look<'_>, program: &BpfProgram) -> Description {
+fn describe_program(program: &BpfProgram) -> Description {
     let (name, tag) = (&program.name, u64::from_be_bytes(program.tag));
     let user = program.uid.map(|uid| format!(" of user {uid}")).unwrap_or_default();
     Description {
         owner: format!("BPF program {}{user}", program.id),
         handler: if name.as_bytes().is_empty() { format!("{tag:016x}") } else { name.to_string() },
         identity: format!("bpf {tag:016x}"),
-        writes_user_memory: look.writes_user_memory(program) == Ok(true),
     }
 }
 

@@ -21,6 +21,12 @@ const TIME_TO_REPLACE: Duration = Duration::from_millis(500);
 const INSTALLED_FOR: Duration = Duration::from_secs(60);
 const SYSTEM_FOLDERS: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/opt", "/nix/store", "/gnu/store"];
+/// Where a successor's name may have been forgotten, only a deletion this soon is suspect.
+const AT_ONCE: Duration = Duration::from_secs(5);
+/// Nothing is upgraded here.
+const TEMPORARY_FOLDERS: [&str; 2] = ["/tmp", "/var/tmp"];
+/// These file systems have no other record of their names than the cache.
+const NEVER_FORGET: [&str; 4] = ["tmpfs", "ramfs", "rootfs", "devtmpfs"];
 /// A runtime enters a container as a sealed copy of itself, so that the container cannot write to
 /// the real one. These are the copies' names.
 const RUNTIME_COPIES: [&[u8]; 4] =
@@ -34,6 +40,8 @@ pub(super) struct FilelessExec {
     programs: Groups<Place>,
     /// By dentry: what the last look knew of each program.
     known: HashMap<VirtAddr, Standing>,
+    /// The name cache's count of evictions, in that look.
+    evictions: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,21 +49,24 @@ enum Standing {
     /// It has a name, if not always the one by which it was started.
     Linked,
     DeletedAt(Instant),
-    /// The inode of this number was replaced. The kernel may later forget the new file's name.
-    Replaced(u64),
+    /// The inode of this number was replaced or uninstalled, which may not show for ever.
+    Excused(u64),
     Suspect,
 }
 
 impl FilelessExec {
     pub fn new(roster: &Roster) -> Self {
-        Self { programs: Groups::new(roster), known: HashMap::default() }
+        Self { programs: Groups::new(roster), known: HashMap::default(), evictions: None }
     }
 }
 
 impl Check for FilelessExec {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
         let (tasks, files, spaces) = (look.tasks()?, look.files()?, look.spaces()?);
-        let judge = Judge { look, tasks: &tasks, files: &files, names: files.names()? };
+        let names = files.names()?;
+        let evictions = names.evictions();
+        let earlier_evictions = std::mem::replace(&mut self.evictions, evictions);
+        let judge = Judge { look, tasks: &tasks, files: &files, names, earlier_evictions };
         let key = |held: &Holdings| {
             spaces.at(held.memory).program()?.map(|file| Ok(files.file(file)?.place)).transpose()
         };
@@ -103,6 +114,7 @@ struct Judge<'j, 'l, 'a> {
     tasks: &'j Tasks<'l, 'a>,
     files: &'j Files<'l, 'a>,
     names: NameCache<'j, 'l, 'a>,
+    earlier_evictions: Option<u64>,
 }
 
 impl Judge<'_, '_, '_> {
@@ -125,11 +137,13 @@ impl Judge<'_, '_, '_> {
             *standing = Some(Standing::Linked);
             return Ok(None);
         }
-        if *standing == Some(Standing::Replaced(inode.number))
+        if *standing == Some(Standing::Excused(inode.number))
             || self.is_replaced(program, &name, held)?
             || self.is_left_from_boot(&inode, first_root)?
+            || *standing != Some(Standing::Suspect)
+                && self.may_be_upgraded(program, &inode, held, standing.is_some())?
         {
-            *standing = Some(Standing::Replaced(inode.number));
+            *standing = Some(Standing::Excused(inode.number));
             return Ok(None);
         }
         // The guest's clock ends the wait sooner, unless it has stopped.
@@ -148,8 +162,7 @@ impl Judge<'_, '_, '_> {
             }
             _ => Standing::Suspect,
         });
-        let is_suspect =
-            *standing == Some(Standing::Suspect) && !self.was_uninstalled(program, &inode, held)?;
+        let is_suspect = *standing == Some(Standing::Suspect);
         Ok(is_suspect.then(|| self.finding(held, &inode, false)).flatten())
     }
 
@@ -194,19 +207,32 @@ impl Judge<'_, '_, '_> {
         Ok(root.is_some_and(|root| root.file_system != inode.file_system))
     }
 
-    fn was_uninstalled(
+    /// Whether a package took it away, or a successor may be there whose name has left the cache.
+    fn may_be_upgraded(
         &self,
         program: Place,
         inode: &Inode,
         held: &Holdings,
+        was_seen: bool,
     ) -> Result<bool, Damage> {
         let started = self
             .booted()
             .map(|booted| booted.saturating_add(Duration::from_nanos(held.start_time)));
         let ran_for = started.map(|started| inode.changed.saturating_sub(started));
-        Ok(inode.uid == 0
+        let path = self.files.path(program)?;
+        if inode.uid == 0
             && ran_for >= Some(INSTALLED_FOR)
-            && is_under(self.files.path(program)?.as_bytes(), &SYSTEM_FOLDERS))
+            && is_under(path.as_bytes(), &SYSTEM_FOLDERS)
+        {
+            return Ok(true);
+        }
+        let before = if was_seen { self.earlier_evictions } else { Some(0) };
+        let kind = self.files.file_system_type(inode.file_system)?;
+        let may_have_forgotten = self.names.evictions().is_none_or(|now| Some(now) != before)
+            && NEVER_FORGET.iter().all(|&name| kind != name);
+        Ok(may_have_forgotten
+            && ran_for >= Some(AT_ONCE)
+            && !is_under(path.as_bytes(), &TEMPORARY_FOLDERS))
     }
 
     /// The time from 1970 to the boot, by the guest's clock.
