@@ -1,12 +1,13 @@
 //! Copies a program, a region or a module out of a guest.
 
-use std::io::{self, Write};
 use std::ops::Range;
+use std::path::Path;
 
 use exoscope_linux::{Content, Damage, GuestText, Look, Missing, RegionKind, Unreadable};
 use exoscope_memory::{PAGE_SIZE, ReadError, ReadPlan, VirtAddr};
 use sha2::{Digest, Sha256};
 
+use crate::draft::Draft;
 use crate::error::Problem;
 use crate::holders::Holder;
 use crate::{CheckName, ErrorKind, Fact, Finding, Guest, Result, listing};
@@ -140,12 +141,9 @@ impl From<Obstacle> for Problem {
 type Found<T> = std::result::Result<T, Obstacle>;
 
 impl Guest {
-    /// Writes an exhibit's bytes, of which there may be 4 GiB. The inner error is the writer's.
-    pub fn extract(
-        &mut self,
-        exhibit: &Exhibit,
-        into: &mut impl Write,
-    ) -> Result<io::Result<Extraction>> {
+    /// Saves an exhibit, of up to 4 GiB, in a new file that is private and gets its name when it is whole.
+    pub fn extract(&mut self, exhibit: &Exhibit, path: &Path) -> Result<Extraction> {
+        let draft = Draft::new(path)?;
         let origin = match *exhibit {
             Exhibit::Program(pid) => self.in_process(pid, program)?,
             Exhibit::Region(pid, at) => {
@@ -168,6 +166,7 @@ impl Guest {
             )
             .at(&self.target));
         }
+        draft.start(&[], origin.size)?;
         let (mut hash, mut missing) = (Sha256::new(), Vec::<Range<u64>>::new());
         let boot = self.kernel.boot_identity();
         for start in (0..origin.size).step_by(CHUNK as usize) {
@@ -193,12 +192,12 @@ impl Guest {
                 }
             }
             hash.update(&bytes);
-            if let Err(error) = into.write_all(&bytes) {
-                return Ok(Err(error));
-            }
+            draft.write(start, &bytes)?;
         }
+        draft.settle()?;
+        draft.publish()?;
         let Origin { description, size, parts, .. } = origin;
-        Ok(Ok(Extraction { description, size, sha256: hash.finalize().into(), missing, parts }))
+        Ok(Extraction { description, size, sha256: hash.finalize().into(), missing, parts })
     }
 
     fn in_process(

@@ -23,6 +23,7 @@
 //! error. Faults elsewhere go to the handler that was there before. Each open Xen guest has a thread,
 //! which releases its memory when it dies.
 
+mod draft;
 mod dump;
 mod error;
 mod extract;

@@ -1,7 +1,6 @@
-use std::io;
 use std::path::{Path, PathBuf};
 
-use exoscope::{Exhibit, Extraction, Guest};
+use exoscope::{CheckOptions, Exhibit, Extraction, Guest};
 use serde_json::{Value, json};
 
 use crate::args::Target;
@@ -52,21 +51,9 @@ fn address(text: &str) -> Result<u64, &'static str> {
 }
 
 pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
-    let unwritable = |error| unwritable(&args.file, error);
-    if args.file.symlink_metadata().is_ok() {
-        return Err(unwritable(io::ErrorKind::AlreadyExists.into()));
-    }
     super::on_guest(&args.target, |guest| {
         let exhibit = choose(args, guest)?;
-        // It has mode 0600 from the start, and its name only once it is whole.
-        let folder = args.file.parent().unwrap_or(Path::new("."));
-        let mut draft = tempfile::Builder::new()
-            .prefix(".exoscope-")
-            .tempfile_in(folder)
-            .map_err(unwritable)?;
-        let saved = guest.extract(&exhibit, draft.as_file_mut())?.map_err(unwritable)?;
-        draft.as_file().sync_all().map_err(unwritable)?;
-        draft.persist_noclobber(&args.file).map_err(|failure| unwritable(failure.error))?;
+        let saved = guest.extract(&exhibit, &args.file)?;
         if !saved.missing.is_empty() {
             diagnostics::warning(&missing(&saved));
         }
@@ -86,10 +73,16 @@ fn choose(args: &Args, guest: &mut Guest) -> Result<Exhibit, Failure> {
         (Some(pid), Some(at), _) => Exhibit::Region(pid, at),
         (None, _, Some(name)) => Exhibit::Module(name.as_str().into()),
         (None, _, None) => {
-            let (id, findings) =
-                (args.finding.as_deref().unwrap_or_default(), guest.check()?.findings);
-            let finding = findings.iter().find(|finding| finding.id.eq_ignore_ascii_case(id));
+            let (id, mut options) =
+                (args.finding.as_deref().unwrap_or_default(), CheckOptions::default());
+            options.max_findings = 0;
+            let report = guest.check_with(&options)?;
+            let finding =
+                report.findings.iter().find(|finding| finding.id.eq_ignore_ascii_case(id));
             let finding = finding.ok_or_else(|| {
+                for (check, reason) in &report.incomplete {
+                    diagnostics::warning(&format!("{check} is incomplete: {reason}"));
+                }
                 let message =
                     format!("\"{}\" has no finding {} now", escaped(guest.name()), escaped(id));
                 Failure::new(
@@ -102,20 +95,6 @@ fn choose(args: &Args, guest: &mut Guest) -> Result<Exhibit, Failure> {
             Exhibit::of(finding).ok_or_else(|| Failure::new(message, BY_HAND))?
         }
     })
-}
-
-fn unwritable(file: &Path, error: io::Error) -> Failure {
-    let name = escaped(&file.to_string_lossy());
-    match error.kind() {
-        io::ErrorKind::AlreadyExists => Failure::new(
-            format!("cannot write \"{name}\": it exists"),
-            "evidence is never overwritten; give another name",
-        ),
-        kind => Failure::new(
-            format!("cannot write \"{name}\": {kind}"),
-            "give a file in a folder that exists, has room, and may be written to",
-        ),
-    }
 }
 
 fn missing_pages(saved: &Extraction) -> u64 {

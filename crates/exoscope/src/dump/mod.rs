@@ -1,6 +1,5 @@
 //! Saves a guest's memory as an image, with a manifest.
 
-mod draft;
 mod manifest;
 mod ram;
 
@@ -13,8 +12,8 @@ use exoscope_linux::{GuestText, Kernel, LookError, Search, attach};
 use exoscope_memory::{PAGE_SIZE, Paused, PhysAddr, ReadPlan, Refusal, Run, Source, SourceLost};
 use exoscope_sources::{Context, Plan};
 
-use self::draft::Draft;
 use self::ram::Ram;
+use crate::draft::Draft;
 use crate::error::Problem;
 use crate::{Error, ErrorKind, Result, guest};
 

@@ -20,7 +20,7 @@ const MIB: u64 = 1 << 20;
 /// Room for the headers, the manifest and the file system's own records.
 const MARGIN: u64 = 8 * MIB;
 
-pub(super) struct Draft {
+pub(crate) struct Draft {
     file: File,
     path: PathBuf,
     /// Its name meanwhile, on a file system whose files must have one.
@@ -133,8 +133,8 @@ impl Draft {
         self.publish().inspect_err(|_| drop(fs::remove_file(other)))
     }
 
-    /// Neither way replaces a file that has taken the name since.
-    fn publish(self) -> Result<()> {
+    /// Gives it its name, unless another file has taken that since.
+    pub fn publish(self) -> Result<()> {
         let Self { file, path, interim } = self;
         let named = match interim {
             Some(interim) => interim.persist_noclobber(&path).map_err(|failed| failed.error),
