@@ -79,6 +79,19 @@ static void hold_internet_sockets(int family)
 	MUST(socket(family, SOCK_DGRAM, 0));
 }
 
+/* As Go's servers listen. Debian's 5.10 has no MPTCP. */
+static void hold_multipath_listener(void)
+{
+	struct sockaddr_in address = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
+	int listener;
+
+	if (access("/proc/sys/net/mptcp", F_OK))
+		return;
+	listener = MUST(socket(AF_INET, SOCK_STREAM, IPPROTO_MPTCP));
+	MUST(bind(listener, (struct sockaddr *)&address, sizeof(address)));
+	MUST(listen(listener, 8));
+}
+
 static void hold_other_sockets(void)
 {
 	struct sockaddr_un path = { AF_UNIX, "door" }, abstract = { AF_UNIX, "\0a\0b" };
@@ -110,6 +123,9 @@ int main(int argc, char **argv)
 	hold_internet_sockets(AF_INET);
 	hold_internet_sockets(AF_INET6);
 	hold_other_sockets();
+	/* Volatility shows the outer socket, and /proc its flows. */
+	if (!getenv("NO_MPTCP"))
+		hold_multipath_listener();
 	announce(NULL);
 	rest();
 }

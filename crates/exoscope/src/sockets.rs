@@ -1,8 +1,8 @@
 //! Sockets, and the processes that hold them.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use exoscope_linux::{FileKind, GuestText, Socket};
+use exoscope_linux::{FileKind, GuestText, Protocol, Socket};
 use exoscope_memory::ReadPlan;
 
 use crate::holders::MAX_ROWS;
@@ -55,19 +55,39 @@ impl Guest {
                 })
             })
         })?;
-        let identity = |socket: &Socket| (socket.address, socket.inode);
-        let held: HashSet<_> = listing.rows.iter().map(|row| identity(&row.socket)).collect();
-        let unheld = in_tables.rows.into_iter().filter(|socket| !held.contains(&identity(socket)));
-        listing.rows.extend(unheld.map(|socket| HeldSocket {
-            socket,
-            pid: None,
-            name: None,
-            fd: None,
-        }));
+        listing.rows = merge(listing.rows, in_tables.rows);
         listing.warnings.extend(in_tables.warnings);
         listing.rows.sort_by(|a, b| order(a).cmp(&order(b)));
         Ok(listing)
     }
+}
+
+/// Adds the sockets that no descriptor leads to.
+fn merge(mut rows: Vec<HeldSocket>, in_tables: Vec<Socket>) -> Vec<HeldSocket> {
+    let identity = |socket: &Socket| (socket.address, socket.inode);
+    let held: HashSet<_> = rows.iter().map(|row| identity(&row.socket)).collect();
+    // The flows of an MPTCP socket are TCP sockets with its inode's number, and stand for it.
+    let mut outer = HashMap::<_, Vec<HeldSocket>>::new();
+    for row in rows.extract_if(.., |row| row.socket.protocol == Protocol::OtherIp) {
+        outer.entry(row.socket.inode).or_default().push(row);
+    }
+    let mut with_flows = HashSet::new();
+    for socket in in_tables.into_iter().filter(|socket| !held.contains(&identity(socket))) {
+        match outer.get(&socket.inode).filter(|_| socket.inode.is_some() && rows.len() < MAX_ROWS) {
+            Some(holders) => {
+                with_flows.insert(socket.inode);
+                rows.extend(
+                    holders
+                        .iter()
+                        .map(|holder| HeldSocket { socket: socket.clone(), ..holder.clone() }),
+                );
+            }
+            None => rows.push(HeldSocket { socket, pid: None, name: None, fd: None }),
+        }
+    }
+    outer.retain(|inode, _| !with_flows.contains(inode));
+    rows.extend(outer.into_values().flatten());
+    rows
 }
 
 fn order(HeldSocket { socket, pid, .. }: &HeldSocket) -> impl Ord {

@@ -30,7 +30,7 @@ fn address(text: &Value) -> u64 {
 fn prepare(guest: &Shell) -> Result {
     populate(guest)?;
     // Its output ends once it holds everything.
-    guest.run(r#"ip link set lo up && [ "$(holder /tmp 2)" ]"#).map(drop)
+    guest.run(r#"ip link set lo up && [ "$(NO_MPTCP=1 holder /tmp 2)" ]"#).map(drop)
 }
 
 /// A row of `sockstat` as `sockets` would give it, if it is of a family that both list.
