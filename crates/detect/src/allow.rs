@@ -50,6 +50,11 @@ impl AllowList {
         let (word, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
         let quoted = |text: &str| GuestText::from(&*text.chars().take(QUOTED).collect::<String>());
         match (CheckName::from_name(word), rest.trim()) {
+            (Some(check), _) if !check.has_identities() => {
+                return Err(format!(
+                    "no healthy guest has what {check} finds, so none of it can be allowed; skip the check instead"
+                ));
+            }
             (Some(check), "") => return Err(format!("{check} lacks the identity of a finding")),
             (Some(check), identity) => self.insert(check, identity),
             (None, VERSION) if word.eq_ignore_ascii_case("version") => {}
@@ -116,6 +121,7 @@ mod tests {
             "line 2: \"Our\" is no check's name; start a comment with #"
         );
         assert_eq!(error("preload "), "line 1: preload lacks the identity of a finding");
+        assert!(error("hidden-process 12").ends_with("skip the check instead"));
         assert_eq!(error("version 2"), "line 1: it is of version 2, but only 1 is known");
     }
 

@@ -98,7 +98,7 @@ impl Finding {
     /// The identity by which an [`AllowList`](crate::AllowList) accepts it, if it has one.
     pub fn allow_as(&self) -> Option<String> {
         let Some(Fact::Text(identity)) = self.fact("identity") else { return None };
-        Some(identity.to_string_lossy().trim().into())
+        Some(identity.to_string_lossy().into())
     }
 
     pub(crate) fn severity(self, severity: Severity) -> Self {
@@ -107,7 +107,16 @@ impl Finding {
 
     /// Lets an allow-list accept it, by one line that is the same in every boot and every guest.
     pub(crate) fn identity(self, identity: impl fmt::Display) -> Self {
-        self.text("identity", identity.to_string().as_str())
+        // A list's lines are trimmed, so a space at either end is spelled out.
+        const SPACE: &str = r"\u{20}";
+        let mut text = identity.to_string();
+        if text.ends_with(' ') {
+            text.replace_range(text.len() - 1.., SPACE);
+        }
+        if text.starts_with(' ') {
+            text.replace_range(..1, SPACE);
+        }
+        self.text("identity", text.as_str())
     }
 
     pub(crate) fn number(mut self, name: &'static str, value: impl Into<u64>) -> Self {

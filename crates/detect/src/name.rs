@@ -78,6 +78,23 @@ checks! {
 }
 
 impl CheckName {
+    /// Whether a healthy guest may have what it finds, so that an allow-list can name that.
+    pub(crate) fn has_identities(self) -> bool {
+        use CheckName::*;
+        matches!(
+            self,
+            FunctionPointer
+                | TracingHook
+                | HelperPath
+                | FilelessExec
+                | InjectedCode
+                | Preload
+                | Masquerade
+                | RemoteShell
+                | ProcOvermount
+        )
+    }
+
     /// Whether it reports a kernel that gives no sign of life, and confirms that by itself.
     pub(crate) fn is_of_a_stopped_kernel(self) -> bool {
         matches!(self, Self::GuestHang | Self::GuestPanic)

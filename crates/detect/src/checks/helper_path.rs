@@ -21,7 +21,7 @@ const SYSTEM_FOLDERS: [&str; 11] = [
 /// With or without a version after it.
 const INTERPRETERS: [&str; 10] =
     ["sh", "bash", "dash", "ash", "zsh", "python", "perl", "ruby", "php", "node"];
-/// These run the first word after them that is no option, number or assignment.
+/// These run a program that follows them.
 const WRAPPERS: [&str; 8] =
     ["busybox", "env", "nice", "ionice", "nohup", "setsid", "stdbuf", "timeout"];
 
@@ -57,9 +57,7 @@ fn suspect_program(setting: &str, value: &[u8]) -> Option<GuestText> {
         return Some(program.into());
     }
     while is_among(&WRAPPERS, program) {
-        let is_program =
-            |word: &&[u8]| !matches!(word[0], b'-' | b'0'..=b'9') && !word.contains(&b'=');
-        program = words.find(is_program)?;
+        program = wrapped(&mut words)?;
         // A bare name is looked up in the system's folders.
         if program.contains(&b'/') && !is_installed(program) {
             return Some(program.into());
@@ -69,6 +67,19 @@ fn suspect_program(setting: &str, value: &[u8]) -> Option<GuestText> {
     let (options, script) = words.enumerate().find(|(_, word)| !word.starts_with(b"-"))?;
     let is_file = options == 0 || script.contains(&b'/');
     (is_among(&INTERPRETERS, program) && is_file && !is_installed(script)).then(|| script.into())
+}
+
+/// The first word that is no option, no value of one, no number and no assignment.
+fn wrapped<'v>(words: &mut impl Iterator<Item = &'v [u8]>) -> Option<&'v [u8]> {
+    loop {
+        let word = words.next()?;
+        let is_assignment = word.iter().find(|byte| b"/=".contains(byte)) == Some(&b'=');
+        if matches!(word, b"-s" | b"-u" | b"-C") {
+            words.next();
+        } else if !is_assignment && !matches!(word[0], b'-' | b'0'..=b'9') {
+            return Some(word);
+        }
+    }
 }
 
 fn is_among(names: &[&str], program: &[u8]) -> bool {
@@ -119,6 +130,7 @@ mod tests {
             ("core_pattern", "|/usr/bin/nice -n 5 /tmp/x", Some("/tmp/x")),
             ("core_pattern", "|/usr/bin/env tee /tmp/core", None),
             ("core_pattern", "|/bin/sh -c $@ -- eval exec gzip >/var/core.gz", None),
+            ("core_pattern", "|/usr/bin/timeout -s KILL 60 /tmp/a=b", Some("/tmp/a=b")),
             ("poweroff_cmd", "/sbin/poweroff", None),
             ("uevent_helper", "", None),
             ("modprobe_path", "/sbin/../tmp/x", Some("/sbin/../tmp/x")),

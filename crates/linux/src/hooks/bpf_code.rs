@@ -19,6 +19,9 @@ struct CodeLayout {
     instructions: u64,
     /// What a call of `bpf_probe_write_user` holds once the verifier has linked it.
     write_user: Option<u32>,
+}
+
+struct TableLayout {
     details: Integer,
     id: Integer,
     maps: Integer,
@@ -37,6 +40,13 @@ impl Layout for CodeLayout {
             len: kernel.integer("bpf_prog.len")?,
             instructions: kernel.offset("bpf_prog.insnsi")?,
             write_user: helper.map(|(helper, base)| (helper - base) as u32),
+        })
+    }
+}
+
+impl Layout for TableLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        Ok(Self {
             details: kernel.integer("bpf_prog.aux")?,
             id: kernel.integer("bpf_prog_aux.id")?,
             maps: kernel.integer("bpf_prog_aux.used_maps")?,
@@ -61,24 +71,28 @@ impl Look<'_> {
         Ok(code.contains(&[CALL_HELPER, helper.to_le_bytes()]))
     }
 
-    /// The address and id of each program to which this one can hand over by a tail call.
-    pub fn tail_callees(&self, program: VirtAddr) -> Result<Vec<(VirtAddr, u32)>, Unreadable> {
-        let layout = self.kernel.layout::<CodeLayout>()?;
-        let (details, mut callees) = (self.pointer(program, layout.details)?, Vec::new());
+    /// The tables of programs to which this one can hand over by a tail call.
+    pub fn tail_tables(&self, program: VirtAddr) -> Result<Vec<VirtAddr>, Unreadable> {
+        let layout = self.kernel.layout::<TableLayout>()?;
+        let (details, mut tables) = (self.pointer(program, layout.details)?, Vec::new());
         let count = self.integer(details, layout.map_count)?.min(MAX_MAPS);
-        let mut left = MAX_TAIL_CALLS;
         for map in self.pointers(self.pointer(details, layout.maps)?, count)? {
-            if self.integer(map, layout.map_kind)? != layout.of_programs {
-                continue;
-            }
-            let count = self.integer(map, layout.entry_count)?.min(left);
-            left -= count;
-            for callee in self.pointers(map + layout.entries, count)? {
-                let id = self.integer(self.pointer(callee, layout.details)?, layout.id)?;
-                callees.push((callee, id as u32));
+            if self.integer(map, layout.map_kind)? == layout.of_programs {
+                tables.push(map);
             }
         }
-        Ok(callees)
+        Ok(tables)
+    }
+
+    /// The address and id of each program in such a table.
+    pub fn tail_callees(&self, table: VirtAddr) -> Result<Vec<(VirtAddr, u32)>, Unreadable> {
+        let layout = self.kernel.layout::<TableLayout>()?;
+        let count = self.integer(table, layout.entry_count)?.min(MAX_TAIL_CALLS);
+        let mut callees = self.pointers(table + layout.entries, count)?;
+        callees.sort_unstable();
+        callees.dedup();
+        let id = |callee| self.integer(self.pointer(callee, layout.details)?, layout.id);
+        callees.into_iter().map(|callee| Ok((callee, id(callee)? as u32))).collect()
     }
 
     /// Those of an array that are not null.

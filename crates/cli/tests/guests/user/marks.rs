@@ -50,6 +50,7 @@ pub fn leave(guest: &Shell, records: &mut Records) -> Result<Marks> {
         cp /bin/marks /jail/bin && mount -t tmpfs none /jail/etc && echo /lib/libc2.so >/jail/etc/ld.so.preload")?;
     let lines = [
         "marks memfd payload",
+        "marks memfd 'payload '",
         "marks headless runc_cloned:/proc/self/exe",
         "/tmp/dropped rest",
         "marks image",
@@ -74,6 +75,7 @@ pub fn leave(guest: &Shell, records: &mut Records) -> Result<Marks> {
     let started = start_all(guest, &lines)?;
     let [
         memfd,
+        spaced,
         headless,
         deleted,
         image,
@@ -109,6 +111,7 @@ pub fn leave(guest: &Shell, records: &mut Records) -> Result<Marks> {
     let cold = vec![
         json!({"check": "fileless-exec", "pid": memfd.pid, "origin": "memfd", "program": "/memfd:payload (deleted)",
             "identity": "/memfd:payload", "size": size, "technique": "T1620", "severity": "high", "uid": 0, "ppid": 1}),
+        json!({"check": "fileless-exec", "pid": spaced.pid, "identity": r"/memfd:payload\u{20}"}),
         json!({"check": "fileless-exec", "pid": headless.pid, "origin": "memfd"}),
         json!({"check": "fileless-exec", "pid": deleted.pid, "origin": "deleted", "identity": "/tmp/dropped", "name": "dropped", "cmdline": "/tmp/dropped rest"}),
         json!({"check": "injected-code", "pid": image.pid, "sign": "elf-image", "address": at(image.address), "size": 16384, "identity": "/bin/marks"}),

@@ -20,11 +20,12 @@ fn are_told_from_intruders(kernel: Kernel) -> Result {
         mkswap /dev/ram0 && swapon /dev/ram0 && mount -t cgroup2 none /sys/fs/cgroup && \
         mkdir -p /etc /run /layers /bundle/rootfs && mount -t tmpfs none /layers && \
         mkdir -p /layers/lower/bin /layers/lower/etc /layers/upper /layers/work && \
-        for name in marks upgraded dropped aged; do cp /bin/marks /layers/lower/bin/$name; done && \
+        for name in marks upgraded dropped aged forgotten; do cp /bin/marks /layers/lower/bin/$name; done && \
         mount -t overlay -o lowerdir=/layers/lower,upperdir=/layers/upper,workdir=/layers/work none /bundle/rootfs",
     )?;
     let mut watching = Watching::attached(guest.name())?;
     a_late_deletion_is_found_while_no_name_was_forgotten(&guest, &mut watching)?;
+    a_successor_that_was_forgotten_is_only_a_warning(&guest)?;
     start(&guest, "cp /bin/marks /usr/bin/retired; /usr/bin/retired rest")?;
     guest.run("sleep 62 & minute=$!")?;
     guest.run("workload storm & storm=$!")?;
@@ -38,7 +39,7 @@ fn are_told_from_intruders(kernel: Kernel) -> Result {
     };
     start(
         &guest,
-        "/bundle/rootfs/bin/upgraded rest; sleep 6; cd /bundle/rootfs/bin; cp marks new; mv new upgraded; echo 2 >/proc/sys/vm/drop_caches",
+        "/bundle/rootfs/bin/upgraded rest; cd /bundle/rootfs/bin; cp marks new; mv new upgraded",
     )?;
     let jit = start(&guest, "marks jit")?;
     for _ in 0..2 {
@@ -88,6 +89,15 @@ fn a_late_deletion_is_found_while_no_name_was_forgotten(
     expect(guest, watching, json!({"pid": pid, "origin": "deleted"}))?;
     guest.run(&format!("kill {pid}"))?;
     watching.next("cleared").map(drop)
+}
+
+fn a_successor_that_was_forgotten_is_only_a_warning(guest: &Guest) -> Result {
+    let upgrade = "sleep 6; cd /bundle/rootfs/bin; cp marks new; mv new forgotten; echo 2 >/proc/sys/vm/drop_caches";
+    let pid = start(guest, &format!("/bundle/rootfs/bin/forgotten rest; {upgrade}"))?.pid;
+    let cold = run("check --json", guest.name());
+    assert_eq!((cold.status, cold.warnings().len()), (Some(0), 1), "{cold:?}");
+    assert!(cold.stderr.ends_with(&format!("its successor's name: pid {pid}\n")), "{cold:?}");
+    guest.run(&format!("sleep 3; kill {pid}")).map(drop)
 }
 
 fn compilers_and_allocators_run(guest: &Guest, watching: &mut Watching) -> Result {

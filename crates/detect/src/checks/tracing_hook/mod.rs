@@ -58,9 +58,14 @@ impl Check for TracingHooks {
 
 impl TracingHooks {
     fn observe(&mut self, look: &Look<'_>) -> Observation {
-        let attachments = look.attachments();
+        let mut attachments = look.attachments();
         let (traced, unknown_owners) = self.namer.trace(look, &attachments.all);
-        let gaps = [gaps(&attachments.damage), unknown_owners].concat();
+        let writers = &mut self.namer.writers;
+        let gaps = [gaps(&attachments.damage), unknown_owners, Vec::from_iter(writers.gap.take())]
+            .concat();
+        attachments
+            .missing
+            .extend(writers.missing.take().map(|missing| ("what BPF programs write", missing)));
         let suspects = traced.iter().filter_map(|traced| suspect(look, traced)).collect();
         let mut now: BTreeSet<Hook> = traced.into_iter().map(|traced| traced.hook).collect();
         if let Some(known) = &mut self.known {

@@ -44,7 +44,7 @@ struct Description {
 pub(super) struct Namer {
     /// By the handler's address, and its module's load number or its program's id.
     descriptions: HashMap<(VirtAddr, u64), Description>,
-    writers: Writers,
+    pub writers: Writers,
 }
 
 impl Namer {
@@ -74,7 +74,7 @@ impl Namer {
                 && BPF_GO_BETWEENS
                     .iter()
                     .any(|prefix| description.handler.as_bytes().starts_with(prefix));
-            if is_go_between || standing == Standing::Unknown && !places.gaps().is_empty() {
+            if is_go_between || standing == Standing::Unknown && !places.map().damage.is_empty() {
                 continue;
             }
             let is_exposed = |attachment: &&Attachment| {
@@ -84,7 +84,7 @@ impl Namer {
                 Handler::Program(BpfProgram { id, .. }) if !redirects => {
                     self.writers.writes(&places, (address, *id))
                         // Filters of packets have tail calls by the thousand.
-                        || group.iter().any(is_exposed) && self.writers.leads_to_one(&places, (address, *id))
+                        || group.iter().any(is_exposed) && self.writers.leads_to_one(&places, address)
                 }
                 _ => redirects,
             };

@@ -12,7 +12,7 @@ use super::groups::Groups;
 use super::is_under;
 use super::roster::Roster;
 use super::subject::Subject;
-use crate::checks::{Check, Observation, Pace};
+use crate::checks::{Check, Observation, Pace, series};
 use crate::{CheckName, Finding};
 
 /// Some installers delete a program before they write the new one.
@@ -51,6 +51,8 @@ enum Standing {
     DeletedAt(Instant),
     /// The inode of this number was replaced or uninstalled, which may not show for ever.
     Excused(u64),
+    /// The same, but only because a successor may have been forgotten.
+    Presumed(u64),
     Suspect,
 }
 
@@ -73,7 +75,7 @@ impl Check for FilelessExec {
         let (programs, mut observation) = self.programs.update(look, "program", &key)?;
         let first_root =
             || files.root(programs.first()?.members(&tasks, &key).next()?.directories).ok();
-        let earlier = std::mem::take(&mut self.known);
+        let (earlier, mut presumed) = (std::mem::take(&mut self.known), Vec::new());
         for program in programs {
             let dentry = program.key.dentry;
             if files.is_unhashed(dentry) == Ok(false) {
@@ -94,11 +96,20 @@ impl Check for FilelessExec {
                         break;
                     }
                 }
+                if matches!(standing, Some(Standing::Presumed(_))) {
+                    presumed.push(held.task.pid);
+                }
                 if standing != Some(Standing::Suspect) {
                     break;
                 }
             }
             self.known.extend(standing.map(|standing| (dentry, standing)));
+        }
+        if !presumed.is_empty() {
+            let pids = series(presumed.iter().take(MAX_PROCESSES));
+            observation.limits.push(format!(
+                "a deleted program is taken for upgraded, since the guest may have forgotten its successor's name: pid {pids}"
+            ));
         }
         Ok(observation)
     }
@@ -141,9 +152,16 @@ impl Judge<'_, '_, '_> {
             || self.is_replaced(program, &name, held)?
             || self.is_left_from_boot(&inode, first_root)?
             || *standing != Some(Standing::Suspect)
-                && self.may_be_upgraded(program, &inode, held, standing.is_some())?
+                && self.was_uninstalled(program, &inode, held)?
         {
             *standing = Some(Standing::Excused(inode.number));
+            return Ok(None);
+        }
+        if *standing == Some(Standing::Presumed(inode.number))
+            || *standing != Some(Standing::Suspect)
+                && self.may_be_upgraded(program, &inode, held, standing.is_some())?
+        {
+            *standing = Some(Standing::Presumed(inode.number));
             return Ok(None);
         }
         // The guest's clock ends the wait sooner, unless it has stopped.
@@ -207,7 +225,18 @@ impl Judge<'_, '_, '_> {
         Ok(root.is_some_and(|root| root.file_system != inode.file_system))
     }
 
-    /// Whether a package took it away, or a successor may be there whose name has left the cache.
+    fn was_uninstalled(
+        &self,
+        program: Place,
+        inode: &Inode,
+        held: &Holdings,
+    ) -> Result<bool, Damage> {
+        Ok(inode.uid == 0
+            && self.ran_for(inode, held) >= Some(INSTALLED_FOR)
+            && is_under(self.files.path(program)?.as_bytes(), &SYSTEM_FOLDERS))
+    }
+
+    /// Whether a successor may be there, whose name has left the cache.
     fn may_be_upgraded(
         &self,
         program: Place,
@@ -215,24 +244,18 @@ impl Judge<'_, '_, '_> {
         held: &Holdings,
         was_seen: bool,
     ) -> Result<bool, Damage> {
-        let started = self
-            .booted()
-            .map(|booted| booted.saturating_add(Duration::from_nanos(held.start_time)));
-        let ran_for = started.map(|started| inode.changed.saturating_sub(started));
-        let path = self.files.path(program)?;
-        if inode.uid == 0
-            && ran_for >= Some(INSTALLED_FOR)
-            && is_under(path.as_bytes(), &SYSTEM_FOLDERS)
-        {
-            return Ok(true);
-        }
         let before = if was_seen { self.earlier_evictions } else { Some(0) };
         let kind = self.files.file_system_type(inode.file_system)?;
-        let may_have_forgotten = self.names.evictions().is_none_or(|now| Some(now) != before)
-            && NEVER_FORGET.iter().all(|&name| kind != name);
-        Ok(may_have_forgotten
-            && ran_for >= Some(AT_ONCE)
-            && !is_under(path.as_bytes(), &TEMPORARY_FOLDERS))
+        Ok(self.names.evictions().is_none_or(|now| Some(now) != before)
+            && NEVER_FORGET.iter().all(|&name| kind != name)
+            && self.ran_for(inode, held) >= Some(AT_ONCE)
+            && !is_under(self.files.path(program)?.as_bytes(), &TEMPORARY_FOLDERS))
+    }
+
+    /// From a process's start to its program's deletion.
+    fn ran_for(&self, inode: &Inode, held: &Holdings) -> Option<Duration> {
+        let started = self.booted()?.saturating_add(Duration::from_nanos(held.start_time));
+        Some(inode.changed.saturating_sub(started))
     }
 
     /// The time from 1970 to the boot, by the guest's clock.
