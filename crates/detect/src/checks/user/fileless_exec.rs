@@ -232,7 +232,7 @@ impl Judge<'_, '_, '_> {
         held: &Holdings,
     ) -> Result<bool, Damage> {
         Ok(inode.uid == 0
-            && self.ran_for(inode, held) >= Some(INSTALLED_FOR)
+            && self.ran_for(program, inode, held)? >= Some(INSTALLED_FOR)
             && is_under(self.files.path(program)?.as_bytes(), &SYSTEM_FOLDERS))
     }
 
@@ -248,14 +248,27 @@ impl Judge<'_, '_, '_> {
         let kind = self.files.file_system_type(inode.file_system)?;
         Ok(self.names.evictions().is_none_or(|now| Some(now) != before)
             && NEVER_FORGET.iter().all(|&name| kind != name)
-            && self.ran_for(inode, held) >= Some(AT_ONCE)
+            && self.ran_for(program, inode, held)? >= Some(AT_ONCE)
             && !is_under(self.files.path(program)?.as_bytes(), &TEMPORARY_FOLDERS))
     }
 
     /// From a process's start to its program's deletion.
-    fn ran_for(&self, inode: &Inode, held: &Holdings) -> Option<Duration> {
-        let started = self.booted()?.saturating_add(Duration::from_nanos(held.start_time));
-        Some(inode.changed.saturating_sub(started))
+    fn ran_for(
+        &self,
+        program: Place,
+        inode: &Inode,
+        held: &Holdings,
+    ) -> Result<Option<Duration>, Damage> {
+        let (files, mut deleted) = (self.files, inode.changed);
+        let started = self
+            .booted()
+            .map(|booted| booted.saturating_add(Duration::from_nanos(held.start_time)));
+        // A file of an overlay's lower layer keeps its times, and only its folder shows the change.
+        if Some(deleted) < started && files.file_system_type(inode.file_system)? == "overlay" {
+            let folder = files.dentry(files.dentry(program.dentry)?.parent)?;
+            deleted = files.inode(folder.inode)?.changed;
+        }
+        Ok(started.map(|started| deleted.saturating_sub(started)))
     }
 
     /// The time from 1970 to the boot, by the guest's clock.
