@@ -169,7 +169,9 @@ impl SiteJudge {
             }
             // A user is taken off the list before its sites are put back.
             Form::Call(target) | Form::Jump(target) => {
-                Fit::new(matches!(places.owner(target), Some(Owner::Ftrace | Owner::Bpf(_))), false)
+                let is_made = matches!(places.owner(target), Some(Owner::Ftrace | Owner::Bpf(_)));
+                // In Linux 5.10 the graph tracer's trampoline is built in.
+                Fit::new(is_made || symbols.is_at("ftrace_graph_caller", target), false)
             }
             _ => Fit::None,
         }
