@@ -34,8 +34,6 @@ pub fn marks_are_found_with_no_pause(
     let mut stage = stage::Stage::new(domain, domain.memory()?, &mut watching, &check, &file)?;
     let marks = [code::marks(&stage)?, data::marks(&stage)?, privileges::marks(&stage)?];
     stage.expect(marks.into_iter().flatten().collect())?;
-    hooks::hidden_and_unknown_owners_are_found(&mut stage)?;
-    hooks::redirections_are_found(&mut stage)?;
     // The edit empties the whole tree, so no other module may be left.
     domain.run(&format!("rmmod {}", MODULES.join(" ")))?;
     let tables = [ModuleTable::List, ModuleTable::Sysfs, ModuleTable::AddressTree];
@@ -44,6 +42,8 @@ pub fn marks_are_found_with_no_pause(
         edit,
         json!({"check": "hidden-module", "name": "lab_stall"}),
     )])?;
+    hooks::hidden_and_unknown_owners_are_found(&mut stage)?;
+    hooks::redirections_are_found(&mut stage)?;
     // Only Xen may write a PV guest's page tables.
     if config.guest_type != GuestType::Pv {
         machine::pages_are_found(&mut stage)?;
