@@ -103,8 +103,8 @@ pub fn inspect(
                     .warnings
                     .extend(shortfall.limits.iter().map(|limit| format!("{name}: {limit}")));
             }
-            was_whole |= shortfall.gaps.is_empty();
             let is_undecided = panel.pace(seat) == Pace::Undecided;
+            was_whole |= shortfall.gaps.is_empty() && !is_undecided;
             let needs_time = is_undecided || is_live && !was_whole && panel.awaits_damage(seat);
             if needs_time && patience_ends.is_none_or(|end| now < end) {
                 last = number + MAX_LOOKS;

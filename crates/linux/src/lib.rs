@@ -45,7 +45,8 @@ pub use kallsyms::{Symbol, Symbols};
 pub use kernel::Kernel;
 pub use list::{Damage, Walk};
 pub use locate::{
-    FoundBy, Search, attach, doubt_of_life, is_alive, is_superseded, is_tick, rests_in_kernel,
+    FoundBy, Search, attach, bios_clock, doubt_of_life, is_alive, is_superseded, is_tick,
+    rests_in_kernel,
 };
 pub use log::*;
 pub use look::Look;

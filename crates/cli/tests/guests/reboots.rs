@@ -83,6 +83,8 @@ fn a_kernel_that_the_next_boot_overwrites_gives_no_finding() -> Result {
     // What the next boot does to the last one's IDT, on a machine that stands in its firmware.
     let memory = guest.memory()?;
     let idt = memory.physical(memory.symbol("idt_table")?)?;
+    // With a task on its CPU, the dead kernel looks hung while the next one is unpacked.
+    guest.run("(while :; do :; done) & true")?;
     guest.qmp("stop", json!({}))?;
     guest.qmp("system_reset", json!({}))?;
     memory.write_physical(idt, &[0xff; 4096])?;
@@ -110,6 +112,7 @@ fn a_kernel_that_the_next_boot_overwrites_gives_no_finding() -> Result {
     })?;
     watching.next("rebooted")?;
     watching.next("attached")?;
-    assert_eq!(watching.of_kind("finding").len(), 0);
+    let findings = watching.of_kind("finding");
+    assert!(findings.is_empty(), "{findings:?}");
     Ok(())
 }

@@ -4,7 +4,9 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Kernel, Look, Missing, Phase, Unreadable, is_superseded};
+use exoscope_linux::{
+    Kernel, Look, Missing, Phase, Unreadable, bios_clock, is_superseded, is_tick,
+};
 use exoscope_memory::x86_64::Vcpu;
 use exoscope_memory::{CpuTime, Run, Source};
 
@@ -21,6 +23,10 @@ const BETWEEN_QUESTIONS: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct GuestHang {
     stall: Option<Stall>,
+    /// The BIOS's clock before the first look.
+    bios_clock: Option<u32>,
+    /// Whether the kernel has ticked since, so that this reading belongs to its boot.
+    has_ticked: bool,
 }
 
 /// A time in which the clock has not moved.
@@ -35,6 +41,8 @@ struct Stall {
     next_question: Instant,
     /// What shows that it is a hang.
     proof: Option<String>,
+    /// Whether the vCPU that spins may as well be in the firmware or in the next kernel.
+    may_be_rebooting: bool,
 }
 
 impl Check for GuestHang {
@@ -42,10 +50,12 @@ impl Check for GuestHang {
         if source.presence.is_none() {
             return Err(Missing::Source("a running guest"));
         }
-        if let Some(stall) =
-            self.stall.as_mut().filter(|stall| Instant::now() >= stall.next_question)
-        {
-            stall.question(source, kernel);
+        match &mut self.stall {
+            None => self.bios_clock = bios_clock(source, kernel),
+            Some(stall) if Instant::now() >= stall.next_question => {
+                stall.question(source, kernel, self.bios_clock.filter(|_| self.has_ticked));
+            }
+            Some(_) => {}
         }
         Ok(())
     }
@@ -53,6 +63,10 @@ impl Check for GuestHang {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
         let (ticks, now) = (look.ticks()?, Instant::now());
         let Some(stall) = self.stall.as_mut().filter(|stall| stall.ticks == ticks) else {
+            self.has_ticked |= self
+                .stall
+                .as_ref()
+                .is_some_and(|last| is_tick(last.ticks, ticks, now - last.since));
             self.stall = Some(Stall {
                 ticks,
                 since: now,
@@ -62,6 +76,7 @@ impl Check for GuestHang {
                 used: Duration::ZERO,
                 next_question: now + SUSPECT_AFTER,
                 proof: None,
+                may_be_rebooting: false,
             });
             return Ok(Observation::default());
         };
@@ -72,16 +87,22 @@ impl Check for GuestHang {
         }
         let is_hung =
             |_: &&String| look.phase() == Ok(Phase::Running) && look.has_panicked() != Ok(true);
-        let suspects = stall.proof.iter().filter(is_hung).map(|proof| {
-            let summary = "the guest runs, but its kernel makes no progress".into();
-            let busy = series(stall.busy.iter().flatten());
-            let evidence = format!(
-                "its clock stands at tick {ticks}; {proof}; CPUs with a task to run: {busy}"
+        let Some(proof) = stall.proof.as_ref().filter(is_hung) else {
+            return Ok(Observation::default());
+        };
+        if stall.may_be_rebooting {
+            let gap = format!(
+                "the clock stands still and {proof}, but without registers a hang cannot be told from a reboot"
             );
-            Finding::new(look.kernel, CheckName::GuestHang, ticks, summary, evidence)
-                .number("ticks", ticks)
-        });
-        Ok(Observation { suspects: suspects.collect(), ..Observation::default() })
+            return Ok(Observation { gaps: vec![gap], ..Observation::default() });
+        }
+        let summary = "the guest runs, but its kernel makes no progress".into();
+        let busy = series(stall.busy.iter().flatten());
+        let evidence =
+            format!("its clock stands at tick {ticks}; {proof}; CPUs with a task to run: {busy}");
+        let hang = Finding::new(look.kernel, CheckName::GuestHang, ticks, summary, evidence)
+            .number("ticks", ticks);
+        Ok(Observation { suspects: vec![hang], ..Observation::default() })
     }
 
     fn pace(&self) -> Pace {
@@ -99,7 +120,7 @@ impl Stall {
         self.busy.as_ref().is_some_and(|busy| !busy.is_empty())
     }
 
-    fn question(&mut self, source: &Source, kernel: &Kernel) {
+    fn question(&mut self, source: &Source, kernel: &Kernel, bios_clock_at_boot: Option<u32>) {
         let (now, limit) =
             (Instant::now(), if self.is_busy() { HUNG_AFTER } else { IDLE_HUNG_AFTER });
         let stalled = now - self.since;
@@ -124,6 +145,9 @@ impl Stall {
         let (run, vcpus) = (source.run(), source.vcpus_without_pause());
         let sleeps = run == Some(Run::Idle)
             || run == Some(Run::Running) && vcpus.as_deref().is_some_and(are_halted);
+        self.may_be_rebooting = vcpus.is_none()
+            && source.run_of_only_boot().is_none()
+            && bios_clock_at_boot.is_none_or(|then| bios_clock(source, kernel) != Some(then));
         if is_superseded(source, kernel, vcpus) {
             self.proof = None;
         } else if spins {

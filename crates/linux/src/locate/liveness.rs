@@ -4,9 +4,9 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use exoscope_memory::x86_64::Vcpu;
-use exoscope_memory::{ReadPlan, Run, Source};
+use exoscope_memory::{PhysAddr, ReadPlan, Run, Source};
 
-use super::{Trampoline, image, read_trampoline, register_tables};
+use super::{Trampoline, image, physical_word, read_trampoline, register_tables};
 use crate::{FoundBy, Kernel};
 
 /// Even an idle guest's clock nearly always ticks within this time.
@@ -17,6 +17,8 @@ const JUST_NOW: Duration = Duration::from_secs(2);
 /// Linux ticks at most a thousand times a second, and catches up after an idle spell.
 const TICKS_PER_SECOND: u64 = 1000;
 const LONGEST_IDLE_SECONDS: u64 = 10;
+/// The time of day in the BIOS data area.
+const BIOS_CLOCK: PhysAddr = PhysAddr(0x46c);
 
 /// Whether a clock went on from `before` to `now`, and was not simply overwritten.
 pub fn is_tick(before: u64, now: u64, elapsed: Duration) -> bool {
@@ -37,6 +39,13 @@ pub fn is_superseded(source: &Source, kernel: &Kernel, vcpus: Option<Vec<Vcpu>>)
         None if kernel.found_by == FoundBy::Registers && kernel.anchor.is_none() => false,
         None => matches!(read_trampoline(memory, kernel), Trampoline::Disagrees),
     }
+}
+
+/// When the BIOS last ran. It sets this clock at each reset, and Linux leaves that page alone. UEFI
+/// firmware has no such clock.
+pub fn bios_clock(source: &Source, kernel: &Kernel) -> Option<u32> {
+    let word = physical_word(kernel.memory(source), BIOS_CLOCK)?;
+    Some(word as u32).filter(|&ticks| ticks != 0)
 }
 
 /// Whether the guest executes nothing now, on a machine that never goes back to its firmware. Then

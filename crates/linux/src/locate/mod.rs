@@ -17,7 +17,9 @@ use exoscope_memory::{PAGE_SIZE, PhysAddr, PhysicalMemory, ReadPlan, Run, Source
 use self::image::Finder;
 pub(crate) use self::image::IMAGE;
 use self::liveness::ticking;
-pub use self::liveness::{doubt_of_life, is_alive, is_superseded, is_tick, rests_in_kernel};
+pub use self::liveness::{
+    bios_clock, doubt_of_life, is_alive, is_superseded, is_tick, rests_in_kernel,
+};
 use crate::{AttachError, Kernel, Phase};
 
 /// The process whose tables a vCPU was using may exit before they are read.

@@ -1,10 +1,10 @@
 //! Guests that hang or panic, and those that only rest.
 
-use exoscope_lab::{Kernel, Machine};
+use exoscope_lab::{Kernel, Machine, Monitor};
 use serde_json::{Value, json};
 
 use super::{boot, watch};
-use crate::support::{Result, has, on_each_kernel, run};
+use crate::support::{Result, Watching, has, on_each_kernel, run};
 
 const SPIN: u64 = 1;
 const HALT: u64 = 2;
@@ -61,5 +61,27 @@ fn a_hang_and_a_panic_are_found(kernel: Kernel) -> Result {
     assert_only(&run("check --json", guest.dump_elf()?).rows(), &panic);
     watching.stop()?;
     assert_eq!(watching.of_kind("finding").len(), 3);
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow"]
+fn with_no_monitor_only_a_watcher_tells_a_hang_from_a_reset() -> Result {
+    let guest = boot(Machine { monitor: Monitor::None, ..Machine::new(Kernel::V6_12) })?;
+    guest.run("insmod /fixtures/lab_stall.ko; while :; do :; done & true")?;
+    let (memory, mut watching) = (guest.memory()?, Watching::attached(guest.name())?);
+    watching.sync(&guest)?;
+    let edit = memory.write(&[(memory.symbol("lab_stall_mode")?, SPIN)])?;
+    assert_eq!(watching.next("finding")?["check"], "guest-hang");
+    let check = run("check --only guest-hang", guest.name());
+    check.assert_error("may not be clean");
+    assert!(check.stderr.contains("a hang cannot be told from a reboot"), "{check:?}");
+    memory.undo(edit)?;
+    watching.next("cleared")?;
+
+    guest.reset()?;
+    watching.next("attached")?;
+    watching.stop()?;
+    assert_eq!(watching.of_kind("finding").len(), 1);
     Ok(())
 }
