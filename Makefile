@@ -1,7 +1,7 @@
 CARGO ?= cargo
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: build demo demo-xen test test-slow bench lint setup kernels
+.PHONY: build demo demo-xen study test test-slow bench lint setup kernels
 
 build:
 	$(CARGO) build --release --locked
@@ -10,6 +10,12 @@ demo-xen: HYPERVISOR = xen
 demo demo-xen: setup
 	$(CARGO) build --release --locked --bin exoscope --example demo
 	$(TARGET_DIR)/release/examples/demo $(TARGET_DIR)/release/exoscope $(HYPERVISOR)
+
+ON ?= qemu
+OUT ?= $(TARGET_DIR)/study/$(ON)
+study: setup
+	$(CARGO) build --release --locked --bin exoscope --example study
+	$(TARGET_DIR)/release/examples/study $(TARGET_DIR)/release/exoscope $(ON) $(OUT) $(OPTIONS)
 
 test: kernels
 	$(CARGO) test --workspace --locked
@@ -26,7 +32,7 @@ lint:
 	@lab/setup.sh shellcheck
 	$(CARGO) fmt --check
 	$(CARGO) clippy --workspace --all-targets --locked -- --deny warnings
-	shellcheck .ci/run lab/*.sh lab/guest/init lab/guest/*.sh
+	shellcheck .ci/run lab/*.sh lab/guest/init lab/guest/*.sh crates/overhead/workloads/*.sh
 	gcc -fsyntax-only -Wall -Wextra -Werror lab/guest/*.c
 
 setup:

@@ -11,7 +11,8 @@ fail() {
 command -v cargo >/dev/null || fail "cargo is not on PATH: install Rust 1.89 or later with rustup"
 command -v apt-get >/dev/null || fail "the lab fetches its kernels with apt: use Debian or Ubuntu"
 
-wanted="qemu-system-x86 debian-archive-keyring gcc binutils libc6-dev cpio xz-utils zstd dwarves $*"
+wanted="qemu-system-x86 debian-archive-keyring gcc binutils libc6-dev cpio xz-utils zstd dwarves"
+wanted="$wanted openssh-client $*"
 # Another distribution's apt sources name no Debian mirror, but debootstrap knows one.
 grep -qx 'ID=debian' /etc/os-release || wanted="$wanted debootstrap"
 

@@ -9,7 +9,7 @@ rm poke.c
 install -D -t "$tools/bin" \
     "$packages/$tools"/bin/{xl,xenstored,xenconsoled,xen-init-dom0,xentrace,libxl-save-helper}
 ln -s "xen-$version" usr/lib/xen
-install -t bin "$packages"/usr/bin/{xenstore-read,strace}
+install -t bin "$packages"/usr/bin/{xenstore-read,xenstore-write,strace}
 search=$c_library:$packages/usr/$libraries:$packages/$libraries
 if [ -n "$device_model" ]; then
     install -D -t "$tools/boot" "$packages/$tools/boot/hvmloader"

@@ -20,6 +20,7 @@ mod qemu;
 mod qemu_memory;
 mod qmp;
 mod shell;
+pub mod study;
 pub mod system;
 mod tamper;
 pub mod volatility;

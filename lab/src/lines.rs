@@ -68,3 +68,13 @@ impl Lines {
         }
     }
 }
+
+/// Waits for each line for as long as it takes.
+impl IntoIterator for Lines {
+    type Item = String;
+    type IntoIter = mpsc::IntoIter<String>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.receiver.into_iter()
+    }
+}

@@ -61,6 +61,10 @@ pub enum Command {
     Dump(crate::commands::dump::Args),
     /// Save a program, a memory region or a module as evidence
     Extract(crate::commands::extract::Args),
+    /// Measure what each way of monitoring costs a guest, and write a report
+    Overhead(crate::commands::overhead::Args),
+    /// Sum up a trace of Xen's for each domain, or compare two
+    Xentrace(crate::commands::xentrace::Args),
     /// Say what this host lacks, and how to mend it
     Doctor,
     /// Print the completion script for a shell
@@ -139,7 +143,7 @@ pub struct Watch {
     pub registers: bool,
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     // A bare number could mean seconds or milliseconds, unless it is zero.
     if text.parse() == Ok(0.0) {
         return Ok(Duration::ZERO);
@@ -147,4 +151,15 @@ fn duration(text: &str) -> Result<Duration, String> {
     let parsed = text.to_ascii_lowercase().parse::<jiff::SignedDuration>().ok();
     (parsed.and_then(|signed| signed.try_into().ok()))
         .ok_or_else(|| "give a number and a unit, such as 50ms, 1.5s, 10m or 2h".into())
+}
+
+pub fn frequency(text: &str) -> Result<f64, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let text = text.strip_suffix("hz").unwrap_or(&text);
+    let units = [("g", 1e9), ("m", 1e6), ("k", 1e3), ("", 1.0)];
+    let rate = units.iter().find_map(|(unit, factor)| {
+        Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * factor)
+    });
+    (rate.filter(|rate| (1e7..=1e11).contains(rate)))
+        .ok_or_else(|| "give a processor's rate, such as 2.1GHz, 2100MHz or 2100000000".into())
 }

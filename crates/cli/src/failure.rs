@@ -48,6 +48,12 @@ impl From<exoscope::Error> for Failure {
     }
 }
 
+impl From<exoscope_overhead::Error> for Failure {
+    fn from(error: exoscope_overhead::Error) -> Self {
+        Self::new(error.message, error.hint)
+    }
+}
+
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {

@@ -26,6 +26,7 @@ pub use plan::ReadPlan;
 pub use record::Record;
 pub use source::{
     Access, BatchedMemory, BulkMemory, CpuClocks, CpuTime, MappedMemory, PagedMemory, Pause,
-    Paused, PhysicalMemory, Piece, Presence, Refusal, Registers, Run, RunState, Source, Succession,
+    Paused, PhysicalMemory, Piece, Presence, Refusal, Registers, Run, RunState, SinglePage,
+    SinglePages, Source, Succession,
 };
 pub use view::View;

@@ -100,6 +100,24 @@ pub trait PhysicalMemory: Send {
 
     /// Fails if a read so far has found the source broken.
     fn health(&self) -> Result<(), SourceLost>;
+
+    /// Maps its pages one at a time, if that can be done. The engine never does: it is how
+    /// other tools read, and what they are compared by.
+    fn single_pages(&self) -> Option<Box<dyn SinglePages>> {
+        None
+    }
+}
+
+/// RAM of which any one page can be mapped by itself.
+pub trait SinglePages: Send {
+    /// Makes a new mapping of the page that starts here.
+    fn map(&self, start: PhysAddr) -> Option<Box<dyn SinglePage>>;
+}
+
+/// A mapping of one page, which ends when this is dropped.
+pub trait SinglePage: Send {
+    /// Copies bytes from the place that `at` has in the page. They must end within it.
+    fn copy(&self, at: PhysAddr, into: &mut [u8]);
 }
 
 /// How a source serves many small reads.
@@ -169,6 +187,9 @@ pub struct Refusal {
 pub trait Pause: Send {
     /// Pauses the guest. One that does not run is left as it is, and gives nothing.
     fn pause(&self) -> Result<Option<Box<dyn Paused>>, Refusal>;
+
+    /// Ends a pause that another program has left behind.
+    fn lift(&self) -> Result<(), Refusal>;
 }
 
 /// A pause, which ends when this is dropped or this process is killed.

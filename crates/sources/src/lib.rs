@@ -6,6 +6,7 @@
 mod error;
 mod guardian;
 mod image;
+mod meter;
 mod qemu;
 mod ram;
 mod target;
@@ -17,6 +18,7 @@ use exoscope_memory::Source;
 
 pub use error::{OpenError, OpenErrorKind};
 pub use image::{Context, Plan};
+pub use meter::pages_mapped;
 pub use target::{Vm, open, vms};
 pub use xen::{XenHost, xen_host};
 

@@ -27,7 +27,7 @@ const PORTS: usize = 16;
 /// With SMAP dom0 crashes at its entry, and with RDTSCP a PVH guest does.
 const CPU: &str = "max,-smap,-rdtscp";
 /// Without the last two, emulation corrupts the vector registers of every domain.
-const XEN_ARGUMENTS: &str = "console=com2 com2=115200 noreboot dom0_max_vcpus=1 \
+const XEN_ARGUMENTS: &str = "console=com2 com2=115200 noreboot dom0_max_vcpus=1 dom0_vcpus_pin \
     bootscrub=off spec-ctrl=no,eager-fpu=1";
 const LINUX_ARGUMENTS: &str = "console=hvc0 quiet mitigations=off cryptomgr.notests";
 
@@ -44,6 +44,10 @@ pub struct Host {
     pub with_hvm: bool,
     /// How much RAM is left for guests, in MiB.
     pub guest_mib: u64,
+    /// How many processors it has. dom0 keeps to the first, and each has a thread of this host's.
+    pub cpus: u32,
+    /// Files to put at dom0's root.
+    pub files: Vec<PathBuf>,
 }
 
 /// A Xen host that runs. Its shell is dom0's, and dropping it ends all its guests.
@@ -62,6 +66,8 @@ impl Host {
             programs: vec![(exoscope.into(), "exoscope")],
             with_hvm: false,
             guest_mib: 1024,
+            cpus: 1,
+            files: Vec::new(),
         }
     }
 
@@ -73,7 +79,9 @@ impl Host {
         let dir = folder.path().display();
         let kernel = root::kernel()?;
         let initramfs = root::build(self, &kernel, folder.path())?;
-        qemu.args(["-machine", "q35", "-accel", "tcg,thread=single", "-cpu", CPU, "-no-reboot"]);
+        let accelerator = if self.cpus == 1 { "tcg,thread=single" } else { "tcg,thread=multi" };
+        qemu.args(["-machine", "q35", "-accel", accelerator, "-cpu", CPU, "-no-reboot"]);
+        qemu.args(["-smp", &self.cpus.to_string()]);
         qemu.args(["-m", &format!("{}M", DOM0_MIB + self.guest_mib + 128)]);
         qemu.args(["-serial", "null", "-serial", &format!("file:{dir}/console")]);
         qemu.args(["-device", "virtio-serial-pci", "-chardev", "stdio,id=shell"]);

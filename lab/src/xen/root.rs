@@ -10,12 +10,13 @@ use crate::host::{output, script};
 use crate::{Kernel, KernelFiles, initramfs};
 
 /// In the order in which they load.
-const MODULES: [&str; 11] = [
+const MODULES: [&str; 12] = [
     "xen-privcmd",
     "xenfs",
     "xen-evtchn",
     "xen-gntdev",
     "xen-gntalloc",
+    "xen-netback",
     "virtio_ring",
     "virtio",
     "virtio_pci_legacy_dev",
@@ -25,7 +26,7 @@ const MODULES: [&str; 11] = [
 ];
 
 pub(super) fn kernel() -> Result<KernelFiles> {
-    Kernel::V6_1.files_with("dom0", &MODULES)
+    Kernel::V6_1.files_with("xen-dom0", &MODULES)
 }
 
 /// Writes dom0's initramfs into `folder`.
@@ -60,5 +61,5 @@ pub(super) fn build(host: &Host, kernel: &KernelFiles, folder: &Path) -> Result<
     install.args(host.with_hvm.then(|| host.release.device_model()).transpose()?);
     output(install.current_dir(root))?;
     let entries = fs::read_dir(root)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    initramfs::build(kernel, &entries, folder)
+    initramfs::build(kernel, &[&entries[..], &host.files].concat(), folder)
 }

@@ -8,7 +8,6 @@ mod checks;
 mod cold;
 mod list;
 mod measure;
-mod on_demand;
 mod watch;
 mod xen;
 
@@ -21,10 +20,10 @@ type Group = fn() -> Result<()>;
 fn main() -> Result<()> {
     let wanted: Vec<String> =
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    if let [word, target, id] = &wanted[..]
+    if let [word, target] = &wanted[..]
         && word == xen::IN_DOM0
     {
-        return xen::in_dom0(target, id.parse()?);
+        return xen::in_dom0(target);
     }
     let how = if exoscope_lab::has_kvm() { "run under KVM" } else { "are emulated" };
     println!("Guests {how}. Times are medians, taken on the host.");

@@ -8,11 +8,11 @@ use exoscope_detect::{CheckName, CheckOptions, Watcher};
 use exoscope_lab::Kernel;
 use exoscope_lab::xen::{Config, Dom0, Domain, GuestType, Host, Release};
 use exoscope_linux::{Search, attach};
-use exoscope_memory::{ReadPlan, Source};
+use exoscope_memory::ReadPlan;
+use exoscope_overhead::monitor::{PageCache, pages_fetched};
 
 use crate::PROGRAM;
 use crate::measure::{fill, note, race, report};
-use crate::on_demand::OnDemand;
 
 pub const IN_DOM0: &str = "in-dom0";
 const KERNEL: Kernel = Kernel::V6_1;
@@ -22,6 +22,8 @@ const SETTLING_SECONDS: u64 = 30;
 const SPAN_SECONDS: u64 = 60;
 /// The checks that read little but what the baseline does.
 const LISTS: &str = "hidden-process,hidden-module,syscall-table,idt";
+/// A PV guest's reads alternate between a page table and the page that it maps.
+const KEPT_ON_DEMAND: usize = 2;
 const MIB: f64 = (1 << 20) as f64;
 /// Prints each call that maps, and makes no other stop.
 const TRACE_MAPPING: &str = "strace -f -qq --seccomp-bpf -e trace=mmap -y -o /tmp/calls";
@@ -59,7 +61,7 @@ pub fn run() -> Result<()> {
 }
 
 fn sweeps(dom0: &Dom0, guest: &Domain<'_>, label: &str) -> Result<()> {
-    let (_job, lines) = dom0.spawn(&format!("reach {IN_DOM0} {} {}", guest.name(), guest.id()))?;
+    let (_job, lines) = dom0.spawn(&format!("reach {IN_DOM0} {}", guest.name()))?;
     let figures = lines.until(|_| true)?.concat();
     let figures: Result<Vec<f64>, _> = figures.split(' ').map(str::parse).collect();
     let [kept, on_demand, pages_per_sweep] = figures?[..] else { anyhow::bail!("no figures") };
@@ -83,13 +85,11 @@ fn sweeps(dom0: &Dom0, guest: &Domain<'_>, label: &str) -> Result<()> {
 }
 
 /// Prints the seconds of a list with kept mappings and on demand, and the pages that a sweep reads.
-pub fn in_dom0(target: &str, id: u32) -> Result<()> {
+pub fn in_dom0(target: &str) -> Result<()> {
     let mut guest = exoscope::Guest::open(target)?;
     let mut source = exoscope_sources::open(target.as_ref())?.source;
     let kernel = attach(&source, Search::Quick)?;
-    let memory = OnDemand::new(id)?;
-    let frames = memory.frames.clone();
-    source.layouts = vec![Box::new(memory)];
+    PageCache::install(&mut source, KEPT_ON_DEMAND);
     let mut plan = ReadPlan::default();
     let mut on_demand = || {
         let names = kernel.look(&source, &mut plan, |look| look.tasks().unwrap().names());
@@ -98,18 +98,25 @@ pub fn in_dom0(target: &str, id: u32) -> Result<()> {
     const REPEATS: u32 = 100;
     let mut kept = || (0..REPEATS).for_each(|_| drop(black_box(guest.process_names().unwrap())));
     let [kept, on_demand] = race(21, 1, [&mut kept, &mut on_demand]);
-    let pages = pages_per_sweep(source, || std::mem::take(&mut *frames.lock().unwrap()).len())?;
+    drop(guest);
+    let pages = pages_per_sweep(target)?;
     println!("{} {on_demand} {pages}", kept / f64::from(REPEATS));
     Ok(())
 }
 
 /// A page counts once in a sweep, however often it is read. Each sweep walks the task list, and
 /// runs only the least of the checks.
-fn pages_per_sweep(source: Source, take_count: impl Fn() -> usize) -> Result<usize> {
+fn pages_per_sweep(target: &str) -> Result<u64> {
+    let mut source = exoscope_sources::open(target.as_ref())?.source;
+    let cache = PageCache::install(&mut source, 4096);
     let mut options = CheckOptions::default();
     options.only = vec![CheckName::Idt];
     let mut watcher = Watcher::new(source, Duration::ZERO, Duration::ZERO, options);
-    let sweep = |_| watcher.sweep(&mut Vec::new()).map(|()| take_count());
+    let sweep = |_| {
+        cache.flush();
+        let before = pages_fetched();
+        watcher.sweep(&mut Vec::new()).map(|()| pages_fetched() - before)
+    };
     let counts = (0..40).map(sweep).collect::<Result<Vec<_>, _>>()?;
     ensure!(!watcher.has_ended(), "the watch has ended");
     counts.into_iter().min().context("no sweep")

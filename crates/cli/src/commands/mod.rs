@@ -10,10 +10,12 @@ pub mod hooks;
 pub mod info;
 pub mod maps;
 pub mod modules;
+pub mod overhead;
 pub mod ps;
 pub mod sockets;
 pub mod vms;
 pub mod watch;
+pub mod xentrace;
 
 use clap::CommandFactory;
 use clap_complete::Shell;

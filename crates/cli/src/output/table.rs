@@ -2,18 +2,32 @@
 
 use std::io;
 
+use exoscope_overhead::report::Table;
 use unicode_width::UnicodeWidthStr;
 
 use super::diagnostics::BOLD;
+use super::escaped;
 
 /// A wider cell puts its own row out of line, so that one long name does not widen every row.
 const WIDEST: usize = 128;
 
 /// A heading, and the side to which its cells keep.
 #[derive(Clone, Copy)]
-pub enum Column {
-    Left(&'static str),
-    Right(&'static str),
+pub enum Column<'a> {
+    Left(&'a str),
+    Right(&'a str),
+}
+
+/// Prints a table of a report, with its title and its remarks, and escapes its cells.
+pub fn print_titled(table: &Table) -> io::Result<()> {
+    let escape = |cells: &Vec<String>| Vec::from_iter(cells.iter().map(|cell| escaped(cell)));
+    let headings = escape(&table.headings);
+    let columns = headings.iter().enumerate().map(|(index, heading)| {
+        if index < table.labels { Column::Left(heading) } else { Column::Right(heading) }
+    });
+    super::print(&format!("\n{}\n", table.title))?;
+    print(&Vec::from_iter(columns), &Vec::from_iter(table.rows.iter().map(escape)))?;
+    super::print(&table.remarks.iter().map(|remark| format!("{remark}\n")).collect::<String>())
 }
 
 pub fn print(columns: &[Column], rows: &[Vec<String>]) -> io::Result<()> {

@@ -46,6 +46,11 @@ impl Pause for Stop {
         stopped?;
         Ok(Some(Box::new(guardian)))
     }
+
+    fn lift(&self) -> Result<(), Refusal> {
+        Qmp::connect(&self.socket, NAMED_SOCKET_PATIENCE)?.execute("cont", json!({}))?;
+        Ok(())
+    }
 }
 
 /// Waits for as long as another client holds the socket. It allocates nothing, so it parses nothing.

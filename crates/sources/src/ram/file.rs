@@ -6,21 +6,23 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
-use exoscope_memory::SourceLost;
+use exoscope_memory::{PAGE_SIZE, SourceLost};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{SeekFrom, fstatfs, seek};
 
 use super::sigbus::Guard;
+use crate::meter;
 
+const HUGETLBFS: u32 = 0x9584_58f6;
 /// The magic numbers of tmpfs, hugetlbfs and ramfs.
-const IN_MEMORY: [u32; 3] = [0x0102_1994, 0x9584_58f6, 0x8584_58f6];
+const IN_MEMORY: [u32; 3] = [0x0102_1994, HUGETLBFS, 0x8584_58f6];
 
 pub(crate) struct RamFile {
     // Declared before the mapping, so that it is dropped first.
     guard: Guard,
     mapping: MmapRaw,
     file: File,
-    is_in_memory: bool,
+    file_system: u32,
     failure: OnceLock<io::Error>,
 }
 
@@ -28,12 +30,13 @@ impl RamFile {
     pub fn new(file: File) -> io::Result<Self> {
         // On hugetlbfs, a mapping would otherwise reserve a huge page for every hole.
         let mapping = MmapOptions::new().no_reserve_swap().map_raw_read_only(&file)?;
-        let is_in_memory = IN_MEMORY.contains(&(fstatfs(&file)?.f_type as u32));
+        let file_system = fstatfs(&file)?.f_type as u32;
+        meter::count_mapped(mapping.len() as u64 / PAGE_SIZE);
         Ok(Self {
             guard: Guard::new(&mapping)?,
             mapping,
             file,
-            is_in_memory,
+            file_system,
             failure: OnceLock::new(),
         })
     }
@@ -47,7 +50,17 @@ impl RamFile {
     }
 
     pub fn loads_fill_holes(&self) -> bool {
-        self.is_in_memory
+        IN_MEMORY.contains(&self.file_system)
+    }
+
+    pub fn has_huge_pages(&self) -> bool {
+        self.file_system == HUGETLBFS
+    }
+
+    /// Maps one page afresh.
+    pub fn map_page(&self, offset: u64) -> io::Result<MmapRaw> {
+        meter::count_mapped(1);
+        MmapOptions::new().offset(offset).len(PAGE_SIZE as usize).map_raw_read_only(&self.file)
     }
 
     /// Copies bytes with a system call, which unlike a load does not fill a hole of a tmpfs file.

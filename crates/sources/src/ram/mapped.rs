@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use exoscope_memory::{
     Access, CHUNK_SIZE, Chunk, MappedMemory, PAGE_SIZE, PageSet, PhysAddr, PhysicalMemory,
-    ReadError, SourceLost,
+    ReadError, SinglePages, SourceLost,
 };
 
+use super::single::FilePages;
 use super::{Layout, RamFile};
 
 /// How many chunks' page sets are allocated together, so that attaching does not grow with RAM.
@@ -84,6 +85,11 @@ impl PhysicalMemory for MappedRam {
 
     fn health(&self) -> Result<(), SourceLost> {
         self.files.iter().try_for_each(RamFile::health)
+    }
+
+    fn single_pages(&self) -> Option<Box<dyn SinglePages>> {
+        let pages = FilePages { files: self.files.clone(), layout: self.layout.clone() };
+        (!self.files.iter().any(RamFile::has_huge_pages)).then(|| Box::new(pages) as _)
     }
 }
 

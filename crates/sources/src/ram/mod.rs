@@ -5,6 +5,7 @@ mod layout;
 mod mapped;
 mod remote;
 mod sigbus;
+mod single;
 
 pub(crate) use file::RamFile;
 pub(crate) use layout::{GIB, Layout, MIB, Region, pci_hole_starts};

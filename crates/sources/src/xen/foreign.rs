@@ -7,11 +7,11 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use exoscope_memory::PAGE_SIZE;
+use exoscope_memory::{PAGE_SIZE, Page, PhysAddr, SinglePage};
 
 use super::leases::Mapping;
 use super::library::{Connection, Library};
-use crate::OpenError;
+use crate::{OpenError, meter};
 
 /// Half of the mappings that Linux allows a process by default.
 const MAX_IN_PROCESS: usize = 32_768;
@@ -69,6 +69,7 @@ impl Foreign {
         };
         let start = NonNull::new(start).ok_or_else(io::Error::last_os_error)?;
         IN_PROCESS.fetch_add(1, Ordering::Relaxed);
+        meter::count_mapped(frames.len() as u64);
         Ok(ForeignMapping { foreign: self, start, errors })
     }
 }
@@ -77,6 +78,14 @@ impl Mapping for ForeignMapping {
     fn page(&self, index: usize) -> Option<NonNull<u8>> {
         let page = self.start.as_ptr().wrapping_add(index * PAGE_SIZE as usize);
         NonNull::new(page).filter(|_| self.errors[index] == 0)
+    }
+}
+
+impl SinglePage for ForeignMapping {
+    fn copy(&self, at: PhysAddr, into: &mut [u8]) {
+        let page = self.page(0).expect("a frame that was refused is not handed out");
+        // SAFETY: the page is mapped for as long as `self` lives.
+        unsafe { Page::new(page).copy(at, into) };
     }
 }
 

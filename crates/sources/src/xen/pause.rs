@@ -8,6 +8,7 @@ use crate::guardian::Guardian;
 
 const PAUSE_DOMAIN: u32 = 3;
 const UNPAUSE_DOMAIN: u32 = 4;
+const BY_HAND: &str = "`xl unpause` resumes it";
 
 impl Pause for Handle {
     fn pause(&self) -> Result<Option<Box<dyn Paused>>, Refusal> {
@@ -23,7 +24,7 @@ impl Pause for Handle {
         };
         let device = Some(xen.control.descriptor);
         // SAFETY: `resume` makes one system call, on that device.
-        let guardian = unsafe { Guardian::start(resume, device, "`xl unpause` resumes it") }?;
+        let guardian = unsafe { Guardian::start(resume, device, BY_HAND) }?;
         // SAFETY: the command takes no body.
         if let Err(error) = unsafe { xen.control.domctl(PAUSE_DOMAIN, id, |_: *mut ()| 0_u64) } {
             guardian.dismiss();
@@ -34,5 +35,15 @@ impl Pause for Handle {
             });
         }
         Ok(Some(Box::new(guardian)))
+    }
+
+    fn lift(&self) -> Result<(), Refusal> {
+        // SAFETY: the command takes no body.
+        unsafe { self.0.xen.control.bare_domctl(UNPAUSE_DOMAIN, self.0.id) }.map_err(|error| {
+            Refusal {
+                cause: format!("Xen does not resume the domain: {error}"),
+                hint: BY_HAND.into(),
+            }
+        })
     }
 }

@@ -9,12 +9,12 @@ use std::{io, thread};
 
 use exoscope_memory::{
     Access, Hold, PAGE_SIZE, Page, PagedMemory, PhysAddr, PhysicalMemory, ReadError, Run,
-    SourceLost,
+    SinglePage, SinglePages, SourceLost,
 };
 
-use super::domain::{Domain, lock};
+use super::domain::{Domain, Handle, lock};
 use super::foreign::ForeignMapping;
-use super::leases::{Leases, Mapper};
+use super::leases::{Leases, Mapper, Mapping};
 use crate::OpenError;
 
 /// Page tables can name no higher address.
@@ -181,6 +181,17 @@ impl PhysicalMemory for ForeignRam {
             self.domain.explain_absence();
         }
         self.domain.health()
+    }
+
+    fn single_pages(&self) -> Option<Box<dyn SinglePages>> {
+        Some(Box::new(Handle(self.domain.clone())))
+    }
+}
+
+impl SinglePages for Handle {
+    fn map(&self, start: PhysAddr) -> Option<Box<dyn SinglePage>> {
+        let mapping = self.0.map(&[start.0 / PAGE_SIZE])?;
+        mapping.page(0).is_some().then(|| Box::new(mapping) as _)
     }
 }
 
