@@ -1,4 +1,4 @@
 # shellcheck shell=sh disable=SC2154
 need mbw mbw
-mbw -q -t0 -n "$size" 128 >report
+mbw -q -t0 -n $((size + 5)) 128 >report
 sed -n 's/^AVG.*Copy: *//p' report

@@ -29,10 +29,15 @@ impl Monitor for Listing {
     }
 }
 
+/// By then a watch has taken the whole of its baseline, which it spreads over its first sweeps.
+const SETTLING: Duration = Duration::from_secs(2);
+
 pub(super) struct Watching {
     watch: Watch,
-    /// How many sweeps it has made of this boot, once it has a baseline.
-    sweeps: Option<u64>,
+    /// When it began to watch this boot.
+    attached_at: Option<Instant>,
+    settling: Duration,
+    is_settled: bool,
 }
 
 impl Watching {
@@ -40,30 +45,30 @@ impl Watching {
         let mut options = WatchOptions::default();
         options.interval = interval.unwrap_or(options.interval);
         let watch = Watch::open(target, &options).map_err(|error| error.cause().to_owned())?;
-        Ok(Self { watch, sweeps: None })
+        let settling = if options.interval.is_zero() { Duration::ZERO } else { SETTLING };
+        Ok(Self { watch, attached_at: None, settling, is_settled: false })
     }
 }
 
 impl Monitor for Watching {
     fn step(&mut self, meter: &Meter) -> Result<Instant, String> {
         let start = Instant::now();
-        self.sweeps.iter_mut().for_each(|sweeps| *sweeps += 1);
         for event in self.watch.sweep().map_err(|error| error.cause().to_owned())? {
             match event {
-                Event::Attached { .. } => self.sweeps = Some(0),
-                Event::Rebooted => self.sweeps = None,
+                Event::Attached { .. } => self.attached_at = Some(Instant::now()),
+                Event::Rebooted => self.attached_at = None,
                 Event::ProcessStart { process, .. } => meter.saw(process.pid),
                 _ => {}
             }
         }
-        if self.is_ready() {
+        if let Some(attached_at) = self.attached_at.filter(|&attached_at| attached_at < start) {
+            self.is_settled |= attached_at.elapsed() >= self.settling;
             meter.listed(start, true);
         }
         Ok(Instant::now() + self.watch.until_next_sweep().ok_or("the guest is gone")?)
     }
 
-    /// The first sweep runs every check, whatever the interval.
     fn is_ready(&self) -> bool {
-        self.sweeps > Some(0)
+        self.is_settled
     }
 }

@@ -174,11 +174,11 @@ impl Study<'_> {
         self.try_modes()?;
         self.start = Instant::now();
         self.planned =
-            self.rounds_left() + self.probes_left() + self.traces_left() + self.reboot_left();
+            self.rounds_left() + self.probes_left() + self.traces_left() + self.reboots_left();
         self.run_rounds()?;
         self.probe_short_lives()?;
         self.trace_modes()?;
-        self.probe_reboot()
+        self.probe_reboots()
     }
 
     /// Tells of a step that is about to do this much work.

@@ -22,7 +22,7 @@ const LIMIT: Duration = Duration::from_secs(60);
 
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 const ASKING_LIMIT: Duration = Duration::from_secs(10);
-const REBOOT_TIME: Duration = Duration::from_secs(40);
+const REBOOT_TIME: Duration = Duration::from_secs(20);
 const REBOOT_LIMIT: Duration = Duration::from_secs(10 * 60);
 /// A monitor is stale once it has listed the guest, and missed the new process, this often in a row.
 const MISSES: u32 = 3;
@@ -30,7 +30,7 @@ const SILENCE: Duration = Duration::from_secs(60);
 
 impl Study<'_> {
     fn in_runs(&self, time: Duration) -> f64 {
-        time.div_duration_f64(self.setting.options.run_time.max(Duration::from_secs(1)))
+        time.div_duration_f64(self.setting.options.run_time + Duration::from_secs(1))
     }
 
     fn unprobed(&self) -> Vec<Mode> {
@@ -57,8 +57,8 @@ impl Study<'_> {
         self.unprobed().len() as f64 * self.in_runs(SHORT_LIVES_TIME)
     }
 
-    pub(super) fn reboot_left(&self) -> f64 {
-        if self.unrebooted().is_empty() { 0.0 } else { self.in_runs(REBOOT_TIME) }
+    pub(super) fn reboots_left(&self) -> f64 {
+        self.unrebooted().len() as f64 * self.in_runs(REBOOT_TIME)
     }
 
     pub(super) fn probe_short_lives(&mut self) -> Step {
@@ -72,16 +72,18 @@ impl Study<'_> {
         Ok(())
     }
 
-    /// One reboot serves all the monitors.
-    pub(super) fn probe_reboot(&mut self) -> Step {
-        let modes = self.unrebooted();
-        let Some(command) = self.setting.options.reboot.as_ref().filter(|_| !modes.is_empty())
-        else {
-            return Ok(());
-        };
-        self.begin("rebooting the guest", self.reboot_left())?;
-        let answers = self.or_skip("the reboot", through_reboot(self.setting, command, &modes))?;
-        for (mode, answer) in modes.iter().zip(answers.into_iter().flatten()) {
+    /// Each monitor gets a reboot of its own. On Xen, the pages that one keeps mapped would stay
+    /// there for the others to read.
+    pub(super) fn probe_reboots(&mut self) -> Step {
+        let Some(command) = &self.setting.options.reboot else { return Ok(()) };
+        for mode in self.unrebooted() {
+            let what = format!("the reboot under {}", quoted(&mode.name()));
+            self.begin(&what, self.in_runs(REBOOT_TIME))?;
+            // After one that failed, the guest's state is not known.
+            let Some(answer) = self.or_skip(&what, through_reboot(self.setting, command, &mode))?
+            else {
+                break;
+            };
             self.journal.add(Record::Reboot { mode: mode.name(), answer })?;
         }
         Ok(())
@@ -97,34 +99,29 @@ fn short_lives(setting: Setting<'_>, mode: &Mode) -> Step<Record> {
     Ok(Record::Probe { mode: mode.name(), started: started.len(), seen })
 }
 
-fn through_reboot(setting: Setting<'_>, command: &str, modes: &[Mode]) -> Step<Vec<AfterReboot>> {
-    let mut watchers =
-        modes.iter().map(|mode| Watcher::start(setting, mode)).collect::<Step<Vec<_>>>()?;
+fn through_reboot(setting: Setting<'_>, command: &str, mode: &Mode) -> Step<AfterReboot> {
+    let mut watcher = Watcher::start(setting, mode)?;
     reboot(setting, command)?;
-    let allowed_misses = |mode: &Mode| match mode {
+    let mut misses_left = match mode {
         Mode::Flush(period) | Mode::Watch(Some(period)) => {
             MISSES + period.min(&SILENCE).div_duration_f64(LONG_LIFE_TIME).ceil() as u32
         }
         _ => MISSES,
     };
-    let mut misses = vec![0; modes.len()];
-    let mut answers = vec![None; modes.len()];
     let mut heard_at = Instant::now();
-    while answers.contains(&None) && heard_at.elapsed() < SILENCE {
-        watchers.iter_mut().try_for_each(|watcher| watcher.read().map(drop))?;
+    while misses_left > 0 {
+        watcher.read()?;
         let started = setting.numbers_from(LONG_LIFE, LIMIT)?;
-        for (index, watcher) in watchers.iter_mut().enumerate() {
-            let reading = watcher.read()?;
-            if started.iter().any(|pid| reading.appeared.contains(pid)) {
-                answers[index] = Some(AfterReboot::Fresh);
-            } else if answers[index].is_none() && reading.tally.lists > 0 {
-                (misses[index], heard_at) = (misses[index] + 1, Instant::now());
-                answers[index] =
-                    (misses[index] >= allowed_misses(&modes[index])).then_some(AfterReboot::Stale);
-            }
+        let reading = watcher.read()?;
+        if started.iter().any(|pid| reading.appeared.contains(pid)) {
+            return Ok(AfterReboot::Fresh);
+        } else if reading.tally.lists > 0 {
+            (misses_left, heard_at) = (misses_left - 1, Instant::now());
+        } else if heard_at.elapsed() >= SILENCE {
+            return Ok(AfterReboot::Silent);
         }
     }
-    Ok(answers.into_iter().map(|answer| answer.unwrap_or(AfterReboot::Silent)).collect())
+    Ok(AfterReboot::Stale)
 }
 
 /// Waits until the guest answers as another boot. The command may fail as its connection goes.

@@ -82,6 +82,10 @@ impl Study<'_> {
         let mut size = saved.unwrap_or(1);
         let mut time = run(size)?.time;
         if saved.is_none() {
+            if workload.has_size() {
+                // The first run has found every cache cold.
+                time = run(size)?.time;
+            }
             for _ in 0..if workload.has_size() { MAX_FITTINGS } else { 0 } {
                 let growth = options.run_time.div_duration_f64(time).min(MAX_GROWTH);
                 let next = (size as f64 * growth).round().max(1.0) as u64;
@@ -166,6 +170,12 @@ impl Study<'_> {
         let workload = self.workloads[index].workload.name.clone();
         let mut modes = self.modes.clone();
         fastrand::shuffle(&mut modes);
+        // Another workload has had the caches. If this run fails, the next will, and is reported.
+        if self.workloads.len() > 1
+            && let Err(stop @ Stop::Interrupted) = self.workloads[index].run(self.setting)
+        {
+            return Err(stop);
+        }
         for mode in modes {
             let what = format!("{} under {}", quoted(&workload), quoted(&mode.name()));
             self.begin(&format!("round {round} of {}: {what}", self.setting.options.rounds), 1.0)?;

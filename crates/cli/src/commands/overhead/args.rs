@@ -79,7 +79,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = time)]
     timeout: Option<Duration>,
 
-    /// A command of this host's that reboots the guest, which is done once, at the end, to find stale monitors
+    /// A command of this host's that reboots the guest. It is run at the end, once for each mode, to find stale answers
     #[arg(long, value_name = "COMMAND", value_parser = not_blank, requires = "via")]
     reboot: Option<String>,
 
