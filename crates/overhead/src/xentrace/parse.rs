@@ -42,6 +42,8 @@ struct Parser {
     section: Section,
     cpus: u32,
     vcpus: usize,
+    /// How many vCPUs had records lost, for however short a time.
+    lost: usize,
     ids: HashSet<u32>,
     /// The place of each name in the summary's events, by class.
     places: [HashMap<String, u32>; 3],
@@ -82,6 +84,7 @@ impl Parser {
             section: Section::Above,
             cpus: 0,
             vcpus: 0,
+            lost: 0,
             ids: HashSet::default(),
             places: Default::default(),
             vcpu: None,
@@ -193,6 +196,7 @@ impl Parser {
             let seconds = figures.split_ascii_whitespace().nth(1);
             let seconds = seconds.and_then(|word| word.strip_suffix('s'));
             vcpu.seconds[state] += amount(seconds.ok_or("a run state has no time")?)?;
+            self.lost += usize::from(state == LOST);
         }
         Ok(())
     }
@@ -295,8 +299,7 @@ impl Parser {
             }
             warnings.push("it has no idle domain: no processor rested, or it is cut off".into());
         }
-        let lost = vcpus().filter(|vcpu| vcpu.seconds[LOST] > 0.0).count();
-        if lost > 0 {
+        if let lost @ 1.. = self.lost {
             warnings.push(format!(
                 "records were lost for {lost} of its vCPUs, so counts and times are too low; trace fewer events (`xentrace -e`), or with larger buffers (`-S`)"
             ));
@@ -312,4 +315,66 @@ fn number<T: FromStr>(word: &str) -> Result<T, &'static str> {
 fn amount(word: &str) -> Result<f64, &'static str> {
     let amount = word.parse().ok().filter(|amount| (0.0..1e12).contains(amount));
     amount.ok_or("a time or a speed is no number")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Of the lab's Xen: dom0, a PV guest with two vCPUs, a PVH guest, and the idle domain.
+    const SUMMARY: &str = include_str!("../../traces/quiet.txt");
+
+    #[test]
+    fn a_cut_at_any_byte_is_an_error_with_its_line() {
+        let whole = SUMMARY.trim_end();
+        for len in 0..whole.len() {
+            let error = summary(&whole.as_bytes()[..len]).expect_err(&whole[..len]);
+            let line = whole[..len].lines().count().max(1);
+            assert!(error.starts_with(&format!("line {line}: ")), "{len}: {error}");
+        }
+        assert_eq!(summary(whole.as_bytes()).unwrap().domains.len(), 4);
+    }
+
+    #[test]
+    fn intels_exits_and_those_with_no_name_are_read() {
+        let exits = "Exit reasons:
+ EXTERNAL_INTERRUPT        7  0.00s  0.01%  1200 cyc { 900| 1100| 2000}
+  LOCAL_TIMER[249]: 7
+ VMCALL                    5  0.00s  0.01%  1500 cyc { 900| 1100| 2000}
+    [  sched_op]        5  0.00s  0.01%  1500 cyc { 900| 1100| 2000}
+                   55        2  0.00s  0.00%  1500 cyc { 900| 1100| 2000}
+   (no handler)        2  0.00s  0.00%  1500 cyc { 900| 1100| 2000}
+Guest interrupt counts:
+  [243] 246
+";
+        let text = format!(
+            "Total time: 1.00 seconds (using cpu speed 900.00 MHz)\n|-- Domain 7 --|\n-- v0 --\n{exits}{DOMAIN_END}"
+        );
+        let summary = summary(text.as_bytes()).unwrap();
+        let totals = summary.totals_of(7);
+        let expected = [
+            ("exit.55", 2),
+            ("exit.EXTERNAL_INTERRUPT", 7),
+            ("exit.VMCALL", 5),
+            ("hypercall.sched_op", 5),
+        ];
+        assert_eq!(totals.counts, expected.map(|(name, count)| (name.into(), count)).into());
+        assert_eq!((totals.hypercalls, summary.cpu_hz), (5, 9e8));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn changed_bytes_give_a_line_or_finite_times(edits in prop::collection::vec((0..SUMMARY.len(), any::<u8>()), 1..20)) {
+            let mut bytes = SUMMARY.as_bytes().to_vec();
+            edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+            match summary(&bytes[..]) {
+                Ok(summary) => prop_assert!(summary.totals_of(0).seconds.iter().all(|time| time.is_finite())),
+                Err(error) => prop_assert!(error.starts_with("line ") && !error.contains(char::is_control), "{error}"),
+            }
+        }
+    }
 }
