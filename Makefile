@@ -26,7 +26,7 @@ test-slow: kernels
 	$(CARGO) test --workspace --locked -- --ignored
 
 bench:
-	@lab/setup.sh strace python3-venv
+	@lab/setup.sh strace time python3-venv
 	$(CARGO) bench --locked --bench reach -- $(ONLY)
 
 lint:

@@ -1,7 +1,7 @@
 //! Measures exoscope on real guests, against a baseline in the same run wherever there is one.
 //!
-//! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `volatility`, `attach` and
-//! `xen`.
+//! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `volatility`, `attach`,
+//! `xentrace` and `xen`.
 
 mod attach;
 mod checks;
@@ -10,6 +10,7 @@ mod list;
 mod measure;
 mod watch;
 mod xen;
+mod xentrace;
 
 use anyhow::Result;
 
@@ -27,13 +28,14 @@ fn main() -> Result<()> {
     }
     let how = if exoscope_lab::has_kvm() { "run under KVM" } else { "are emulated" };
     println!("Guests {how}. Times are medians, taken on the host.");
-    let groups: [(&str, Group); 7] = [
+    let groups: [(&str, Group); 8] = [
         ("list", list::run),
         ("watch", watch::run),
         ("checks", checks::run),
         ("cold", cold::run),
         ("volatility", cold::against_volatility),
         ("attach", attach::run),
+        ("xentrace", xentrace::run),
         ("xen", xen::run),
     ];
     for (name, run) in groups {

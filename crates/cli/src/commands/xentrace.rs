@@ -2,9 +2,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use exoscope_overhead::report::{Table, figure};
-use exoscope_overhead::xentrace::{
-    Domain, IDLE_DOMAIN, RUN_STATES, Summary, Totals, Vcpu, compare,
-};
+use exoscope_overhead::xentrace::{Domain, IDLE_DOMAIN, RUN_STATES, Summary, Vcpu, compare};
 use serde_json::{Value, json};
 
 use crate::args::frequency;
@@ -13,6 +11,8 @@ use crate::output::{self, Format, diagnostics, escaped, json, table};
 
 /// What `xenalyze` takes the processor's rate to be, unless it is told.
 const ASSUMED_HZ: f64 = 2.4e9;
+/// More rows go into further tables, so that not all are formatted at once.
+const LONGEST_TABLE: usize = 10_000;
 
 #[derive(clap::Args)]
 #[command(after_help = "For example, in dom0:
@@ -117,13 +117,13 @@ fn print_domain(summary: &Summary, domain: &Domain, with_vcpus: bool) -> std::io
         if domain.id == IDLE_DOMAIN { " (idle: it runs when a processor has no work)" } else { "" };
     let headings =
         ["vCPU".into()].into_iter().chain(RUN_STATES.map(|state| format!("{state} (s)")));
-    table::print_titled(&Table {
+    let mut text = table::titled(&Table {
         title: format!("Domain {}{idle}", domain.id),
         headings: headings.chain(["hypercalls".into()]).collect(),
         labels: 1,
         rows: states.collect(),
         remarks: Vec::new(),
-    })?;
+    });
     for (vcpu, vcpus) in parts(domain, with_vcpus) {
         let mut counts = Vec::from_iter(summary.totals(vcpus).counts);
         counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
@@ -133,7 +133,7 @@ fn print_domain(summary: &Summary, domain: &Domain, with_vcpus: bool) -> std::io
         let row =
             |(name, count): (String, u64)| vec![name, figure(count as f64), rate(count as f64)];
         if !counts.is_empty() {
-            table::print_titled(&Table {
+            text += &table::titled(&Table {
                 title: format!(
                     "Events of domain {}, {}",
                     domain.id,
@@ -143,10 +143,10 @@ fn print_domain(summary: &Summary, domain: &Domain, with_vcpus: bool) -> std::io
                 labels: 1,
                 rows: counts.into_iter().map(row).collect(),
                 remarks: Vec::new(),
-            })?;
+            });
         }
     }
-    Ok(())
+    output::print(&text)
 }
 
 fn print_changes(
@@ -154,7 +154,7 @@ fn print_changes(
     args: &Args,
     format: Format,
 ) -> Result<(), Failure> {
-    let mut domains: BTreeMap<u32, [Totals; 2]> = BTreeMap::new();
+    let mut domains: BTreeMap<u32, [&[Vcpu]; 2]> = BTreeMap::new();
     for (side, (path, summary)) in traces.into_iter().enumerate() {
         if summary.seconds == 0.0 {
             let message =
@@ -162,10 +162,14 @@ fn print_changes(
             return Err(Failure::new(message, "trace for longer"));
         }
         for domain in &summary.domains {
-            domains.entry(domain.id).or_default()[side] = summary.totals(&domain.vcpus);
+            domains.entry(domain.id).or_default()[side] = &domain.vcpus;
         }
     }
-    let changes = compare(domains, traces.map(|(_, summary)| summary.seconds));
+    let totals = |(id, vcpus): (u32, [&[Vcpu]; 2])| {
+        (id, [0, 1].map(|side| traces[side].1.totals(vcpus[side])))
+    };
+    let changes =
+        compare(domains.into_iter().map(totals), traces.map(|(_, summary)| summary.seconds));
     if format == Format::Json {
         let domains = traces.into_iter().flat_map(|(path, summary)| rows(path, summary, false));
         return Ok(json::print(domains.chain(changes.iter().map(|change| change.row())))?);
@@ -173,12 +177,12 @@ fn print_changes(
     for (side, (path, summary)) in ["before", "after"].into_iter().zip(traces) {
         output::print(&format!("{side:6}  {}", introduction(path, summary, args)))?;
     }
-    for (title, is_time) in [("Run states", true), ("Events", false)] {
-        let changes = changes.iter().filter(|change| change.is_time == is_time);
-        table::print_titled(&Table::of_changes(
-            &format!("{title}, by the change in their rates"),
-            changes,
-        ))?;
+    for alike in changes.chunk_by(|a, b| a.is_time == b.is_time) {
+        let what = if alike[0].is_time { "Run states" } else { "Events" };
+        for page in alike.chunks(LONGEST_TABLE) {
+            let title = format!("{what}, by the change in their rates");
+            output::print(&table::titled(&Table::of_changes(&title, page.iter())))?;
+        }
     }
     Ok(())
 }

@@ -18,19 +18,24 @@ pub enum Column<'a> {
     Right(&'a str),
 }
 
-/// Prints a table of a report, with its title and its remarks, and escapes its cells.
-pub fn print_titled(table: &Table) -> io::Result<()> {
+/// A table of a report, with its title and its remarks, and with its cells escaped.
+pub fn titled(table: &Table) -> String {
     let escape = |cells: &Vec<String>| Vec::from_iter(cells.iter().map(|cell| escaped(cell)));
     let headings = escape(&table.headings);
     let columns = headings.iter().enumerate().map(|(index, heading)| {
         if index < table.labels { Column::Left(heading) } else { Column::Right(heading) }
     });
-    super::print(&format!("\n{}\n", table.title))?;
-    print(&Vec::from_iter(columns), &Vec::from_iter(table.rows.iter().map(escape)))?;
-    super::print(&table.remarks.iter().map(|remark| format!("{remark}\n")).collect::<String>())
+    let lines = lines(&Vec::from_iter(columns), &Vec::from_iter(table.rows.iter().map(escape)));
+    let remarks: String = table.remarks.iter().map(|remark| format!("{remark}\n")).collect();
+    format!("\n{}\n{}{remarks}", table.title, lines.concat())
 }
 
 pub fn print(columns: &[Column], rows: &[Vec<String>]) -> io::Result<()> {
+    lines(columns, rows).iter().try_for_each(|part| super::print(part))
+}
+
+/// The headings, which have a style, and the rows.
+fn lines(columns: &[Column], rows: &[Vec<String>]) -> [String; 2] {
     let headings: Vec<String> =
         columns.iter().map(|(Column::Left(name) | Column::Right(name))| name.to_string()).collect();
     let widths: Vec<usize> = (0..columns.len())
@@ -51,6 +56,8 @@ pub fn print(columns: &[Column], rows: &[Vec<String>]) -> io::Result<()> {
         }
         line.trim_end().to_owned()
     };
-    super::print(&format!("{BOLD}{}{BOLD:#}\n", line(&headings)))?;
-    super::print(&rows.iter().map(|row| line(row) + "\n").collect::<String>())
+    [
+        format!("{BOLD}{}{BOLD:#}\n", line(&headings)),
+        rows.iter().map(|row| line(row) + "\n").collect(),
+    ]
 }

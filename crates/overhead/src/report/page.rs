@@ -29,7 +29,7 @@ pub(super) fn draw(report: &Report) -> String {
                     ul.notes { @for note in &report.notes { li { (note) } } }
                 }
                 h2 { "Slowdown, with 95% intervals" }
-                (plot("On average", plots::slowdowns(report, 760, |outcome| outcome.average)))
+                .plots { (plot("On average", plots::slowdowns(report, 760, |outcome| outcome.average))) }
                 p.remark {
                     b style=(ink(OURS)) { "Blue" } " is exoscope, and "
                     b style=(ink(BASELINES)) { "orange" } " reads as LibVMI does. "

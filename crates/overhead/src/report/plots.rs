@@ -17,8 +17,8 @@ const GRID: RGBColor = RGBColor(0xe6, 0xe6, 0xe6);
 const FONT: (&str, u32) = ("sans-serif", 16);
 const ROW: u32 = 24;
 const LONGEST_LABEL: usize = 16;
-/// A very wide interval runs off the plot, so that the others can still be read.
-const FARTHEST: f64 = 1e4;
+/// An interval that reaches past this, and far past every point, runs off the plot.
+const FARTHEST_PERCENT: f64 = 150.0;
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
@@ -40,9 +40,7 @@ pub(super) fn slowdowns(
     let rows: Vec<_> = rows
         .filter_map(|(mode, slowdown)| Some((mode, slowdown.effect?, slowdown.is_noise)))
         .collect();
-    let span = padded(
-        rows.iter().flat_map(|(_, effect, _)| effect.interval.unwrap_or([effect.percent; 2])),
-    );
+    let span = padded(rows.iter().map(|(_, effect, _)| (effect.percent, effect.interval)));
     let top = rows.len().checked_sub(1)? as f64 + 0.6;
     svg((width, ROW * rows.len() as u32 + 64), |area| {
         let mut chart = ChartBuilder::on(area)
@@ -104,9 +102,7 @@ pub(super) fn against_delay(report: &Report, cost: Cost) -> Option<String> {
     let delays = points.iter().map(|(_, (delay, _), ..)| *delay);
     let decades =
         (delays.clone().reduce(f64::min)? - 0.2).floor()..(delays.reduce(f64::max)? + 0.6).ceil();
-    let heights = padded(
-        points.iter().flat_map(|(_, (_, height), interval, _)| interval.unwrap_or([*height; 2])),
-    );
+    let heights = padded(points.iter().map(|&(_, (_, height), interval, _)| (height, interval)));
     svg((540, 400), |area| {
         let mut chart = ChartBuilder::on(area)
             .margin(8)
@@ -184,11 +180,15 @@ fn dot(
         .chain(is_noise.then(|| Circle::new(at, 3, WHITE.filled())))
 }
 
-/// A span with these values and zero in it, and some room at each end.
-fn padded(values: impl Iterator<Item = f64>) -> Range<f64> {
-    let (low, high) =
-        values.fold((0.0, 0.1), |(low, high), value: f64| (value.min(low), value.max(high)));
-    let high = high.min(FARTHEST);
+/// A span with zero and these points in it, with their intervals, and some room at each end.
+fn padded(points: impl Iterator<Item = (f64, Option<[f64; 2]>)>) -> Range<f64> {
+    let (mut low, mut high, mut farthest) = (0.0_f64, 0.1_f64, FARTHEST_PERCENT);
+    for (point, interval) in points {
+        let [from, to] = interval.unwrap_or([point; 2]);
+        (low, high, farthest) = (low.min(from), high.max(to), farthest.max(3.0 * point));
+    }
+    // Raw results may have been edited, and an axis without end is never drawn.
+    let (low, high) = (low.max(-100.0), high.min(farthest).min(1e12));
     let room = (high - low) / 12.0;
     low - room..high + room
 }

@@ -156,7 +156,7 @@ impl Report {
 
     fn by_workload(&self) -> Table {
         let cell = |slowdown: &Slowdown| {
-            let mark = if slowdown.is_noise { "~" } else { "" };
+            let mark = if slowdown.is_noise { "~ " } else { "" };
             known(slowdown.effect, |effect| format!("{mark}{}", percent(effect.percent)))
         };
         self.matrix("Slowdown of each workload", false, cell, "~ marks an effect within noise.")
@@ -164,7 +164,7 @@ impl Report {
 
     fn latencies(&self) -> Table {
         let cell = |slowdown: &Slowdown| {
-            let mark = if slowdown.is_noise { "~" } else { "" };
+            let mark = if slowdown.is_noise { "~ " } else { "" };
             known(slowdown.effect.zip(slowdown.values), |(effect, [_, longest])| {
                 format!("{} ({mark}{})", time(longest / 1e6), percent(effect.percent))
             })

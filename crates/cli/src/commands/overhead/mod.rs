@@ -74,7 +74,7 @@ fn show(report: &Report, folder: &Path, format: Format) -> Result<Status, Failur
             output::print(
                 &report.introduction().iter().map(|line| escaped(line) + "\n").collect::<String>(),
             )?;
-            report.tables().iter().try_for_each(table::print_titled)?;
+            output::print(&report.tables().iter().map(table::titled).collect::<String>())?;
         }
     }
     diagnostics::warnings(&report.notes);
