@@ -12,7 +12,6 @@ demo demo-xen: setup
 	$(TARGET_DIR)/release/examples/demo $(TARGET_DIR)/release/exoscope $(HYPERVISOR)
 
 ON ?= qemu
-OPTIONS ?= --rounds 5 --run-time 1s
 OUT ?= $(TARGET_DIR)/study/$(ON)
 study: setup
 	$(CARGO) build --release --locked --bin exoscope --example study

@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +17,11 @@ use exoscope_lab::{Ram, has_kvm};
 
 const RAW: &str = "raw.jsonl";
 const IN_DOM0: &str = "/results";
+const EXIT: &str = "@@exit ";
+const INTERRUPT: &str = "@@interrupt";
+const UNFINISHED: &str = "the study did not finish; the same command resumes it";
+/// Later arguments override these.
+const SHORT: [&str; 4] = ["--rounds", "5", "--run-time", "1s"];
 
 struct Request<'a> {
     exoscope: &'a Path,
@@ -63,7 +69,9 @@ impl Request<'_> {
             .args(self.arguments(&format!("pid:{}", guest.pid()), &via, note))
             .arg("--out")
             .arg(self.folder);
-        ensure!(exoscope.status()?.success(), "the study did not finish");
+        // exoscope gets Ctrl-C too, and needs the guest until it has ended.
+        ctrlc::set_handler(|| ())?;
+        ensure!(exoscope.status()?.success(), UNFINISHED);
         Ok(())
     }
 
@@ -78,6 +86,12 @@ impl Request<'_> {
         fs::write(results.join(RAW), &saved)?;
         let mut host = kit.xen_host(self.exoscope)?;
         host.files.push(results);
+        if !saved.is_empty() {
+            eprintln!(
+                "Resuming the study in {}. To measure afresh, remove that folder.",
+                self.folder.display()
+            );
+        }
         eprintln!("Booting Xen and a guest. {note}");
         let dom0 = host.boot()?;
         let (_guest, via) = study::on_xen(&dom0, guest_type)?;
@@ -90,14 +104,25 @@ impl Request<'_> {
         let copier = thread::spawn(move || {
             records.into_iter().try_for_each(|line| copy.write_all((line + "\n").as_bytes()))
         });
-        let (_study, lines) =
+        let (study, lines) =
             dom0.spawn(&format!("exoscope {} --out {IN_DOM0} >/dev/null", words.join(" ")))?;
-        let mut lines = lines.into_iter().inspect(|line| {
-            if !line.is_empty() && !line.starts_with("@@exit ") && !line.starts_with("The plots") {
-                eprintln!("{line}");
-            }
+        let (sender, news) = mpsc::channel();
+        let interrupt = sender.clone();
+        ctrlc::set_handler(move || _ = interrupt.send(INTERRUPT.into()))?;
+        thread::spawn(move || {
+            lines.into_iter().chain([format!("{EXIT}lost")]).try_for_each(|line| sender.send(line))
         });
-        let status = lines.find(|line| line.starts_with("@@exit ")).context("dom0 has ended")?;
+        let status = loop {
+            match news.recv()? {
+                line if line == INTERRUPT => study.signal("INT")?,
+                line if line.starts_with(EXIT) => break line,
+                // These name a folder of dom0's.
+                line if line.is_empty()
+                    || line.starts_with("The plots")
+                    || line.starts_with("Resuming") => {}
+                line => eprintln!("{line}"),
+            }
+        };
         drop(follower);
         copier.join().expect("copying does not panic")?;
 
@@ -108,18 +133,18 @@ impl Request<'_> {
             fs::create_dir_all(into.parent().context("it lies in the folder")?)?;
             dom0.fetch(&format!("{IN_DOM0}/{file}"), &into)?;
         }
-        ensure!(status == "@@exit 0", "the study did not finish");
         let mut redraw = Command::new(self.exoscope);
-        ensure!(
-            redraw.args(["overhead", "--redraw"]).arg(self.folder).status()?.success(),
-            "there is no report"
-        );
+        redraw.args(["overhead", "--redraw"]).arg(self.folder);
+        let has_report =
+            redraw.args(self.more.iter().filter(|&word| word == "--json")).status()?.success();
+        ensure!(has_report && status == format!("{EXIT}0"), UNFINISHED);
         Ok(())
     }
 
     fn arguments(&self, target: &str, via: &str, note: &str) -> impl Iterator<Item = String> {
         let reboot = format!("{via} '{REBOOT}'");
         let own = ["overhead", target, "--via", via, "--reboot", &reboot, "--note", note];
-        own.map(String::from).into_iter().chain(self.more.iter().cloned())
+        let own = Vec::from_iter(own.into_iter().chain(SHORT).map(String::from));
+        own.into_iter().chain(self.more.iter().cloned())
     }
 }

@@ -33,6 +33,8 @@ pub(crate) fn start(
     let (monitor, their_monitor) = UnixStream::pair()?;
     qemu.args(["-chardev", &format!("socket,id=lab,fd={}", their_monitor.as_raw_fd())]);
     qemu.args(["-mon", "lab,mode=control"]);
+    // Ctrl-C is for the caller, which may want its guest for a little longer.
+    qemu.process_group(0);
     qemu.stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(File::create(folder.path().join("stderr"))?);

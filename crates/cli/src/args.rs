@@ -160,6 +160,8 @@ pub fn frequency(text: &str) -> Result<f64, String> {
     let rate = units.iter().find_map(|(unit, factor)| {
         Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * factor)
     });
+    // `xl info` gives a bare number of megahertz, and no processor has so few hertz.
+    let rate = rate.map(|rate| if (100.0..1e4).contains(&rate) { rate * 1e6 } else { rate });
     (rate.filter(|rate| (1e7..=1e11).contains(rate)))
         .ok_or_else(|| "give a processor's rate, such as 2.1GHz, 2100MHz or 2100000000".into())
 }

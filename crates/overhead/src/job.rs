@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process_group, setsid};
+use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal, setsid};
 
 use crate::error::quoted;
 
@@ -49,6 +49,15 @@ pub(crate) enum Happening {
 impl Job {
     pub fn shell(line: &str) -> io::Result<Self> {
         Self::start(Command::new("sh").args(["-c", line]))
+    }
+
+    /// Starts one that would never end by itself. It gets SIGINT if this thread is killed.
+    pub fn tied(command: &mut Command) -> io::Result<Self> {
+        #[allow(unsafe_code)]
+        // SAFETY: the closure makes one system call, which is safe between fork and exec.
+        Self::start(unsafe {
+            command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::INT))?))
+        })
     }
 
     pub fn start(command: &mut Command) -> io::Result<Self> {

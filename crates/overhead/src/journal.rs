@@ -28,6 +28,7 @@ pub(crate) struct Header {
     pub guest: String,
     /// How the guest is read.
     pub source: String,
+    pub is_on_xen: bool,
     pub host: String,
     pub note: Option<String>,
     /// How long a built-in workload was to run.
@@ -55,6 +56,8 @@ pub(crate) enum Record {
     Resumed {
         time: String,
     },
+    /// Every step has been tried.
+    Finished,
     Run(Run),
     /// How many processes of a short life were started, and how many the monitor saw.
     Probe {
@@ -150,7 +153,7 @@ impl Header {
     /// What would make the runs of these two studies unfit to be mixed.
     fn difference(&self, other: &Self) -> Option<&'static str> {
         let differences = [
-            (self.guest != other.guest, "another guest"),
+            ((&self.guest, self.is_on_xen) != (&other.guest, other.is_on_xen), "another guest"),
             (self.modes != other.modes, "other modes"),
             (self.workloads != other.workloads, "other workloads"),
             (self.seconds != other.seconds, "another --run-time"),
@@ -164,6 +167,8 @@ pub(crate) struct Journal {
     file: File,
     path: PathBuf,
     pub records: Vec<Record>,
+    /// The header of a study that is being resumed.
+    pub earlier: Option<Header>,
 }
 
 impl Journal {
@@ -177,7 +182,7 @@ impl Journal {
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
             return Err(Error::writing(&path, "another study is writing it"));
         }
-        let mut journal = Self { file, path: path.clone(), records: Vec::new() };
+        let mut journal = Self { file, path: path.clone(), records: Vec::new(), earlier: None };
         let len = journal.file.metadata().map_err(failed)?.len();
         if len == 0 {
             return journal.write(header).map(|()| journal);
@@ -200,7 +205,7 @@ impl Journal {
         if saved.lacks_line_end {
             journal.file.write_all(b"\n").map_err(failed)?;
         }
-        journal.records = saved.records;
+        (journal.records, journal.earlier) = (saved.records, Some(saved.header));
         journal.add(Record::Resumed { time: header.started.clone() }).map(|()| journal)
     }
 

@@ -5,6 +5,9 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
+/// Each run waits for a random part of it.
+const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
+
 /// One way to monitor a guest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -52,6 +55,9 @@ impl Mode {
             Some((name, interval)) => (name, Some(time(interval)?)),
             None => (text.as_str(), None),
         };
+        if interval > Some(LONGEST_INTERVAL) {
+            return Err("an interval can be a minute at most".into());
+        }
         Ok(match (name, interval) {
             ("none", None) => Self::None,
             ("control", None) => Self::Control,
@@ -106,6 +112,16 @@ impl Mode {
             }
             Self::Continuous => "lists without a break, through exoscope's library".into(),
             Self::Command { line, .. } => format!("the command {line}"),
+        }
+    }
+
+    /// How often it repeats itself, or zero if it works without a break.
+    pub(crate) fn period(&self) -> Duration {
+        match self {
+            Self::Reattach | Self::Poll | Self::Command { .. } => Duration::from_secs(1),
+            Self::Flush(interval) | Self::Watch(Some(interval)) => *interval,
+            Self::Watch(None) => exoscope::WatchOptions::default().interval,
+            Self::None | Self::Control | Self::Cache | Self::Continuous => Duration::ZERO,
         }
     }
 

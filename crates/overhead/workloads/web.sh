@@ -3,7 +3,7 @@ need nginx nginx
 need ab apache2-utils
 address=127.0.0.1:$((20000 + $$ % 10000))
 cat >nginx.conf <<END
-daemon off; master_process off; pid $scratch/pid;
+daemon off; master_process off; pid $scratch/pid; error_log stderr;
 events {}
 http {
     access_log off;
@@ -13,7 +13,7 @@ http {
 }
 END
 seq 1000 >page
-nginx -e stderr -p "$scratch" -c "$scratch/nginx.conf" &
+nginx -p "$scratch" -c "$scratch/nginx.conf" &
 server=$!
 trap 'kill $server; rm -rf "$scratch"' EXIT
 until [ -s pid ]; do
@@ -22,4 +22,4 @@ until [ -s pid ]; do
 done
 fetch() { ab -q -k -c 4 -n $((size * 20)) "http://$address/page" >report; }
 measure fetch
-grep -q '^Failed requests: *0$' report && ! grep -q Non-2xx report
+if grep -E '^(Failed requests: *[1-9]|Non-2xx)' report >&2; then exit 1; fi

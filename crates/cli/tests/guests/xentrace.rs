@@ -94,7 +94,7 @@ fn counts_are_those_of_the_raw_records() -> Result {
 #[test]
 fn a_rate_rescales_times_and_no_count() {
     let usual = &run("xentrace --json", trace("flush.txt")).clean_rows()[0];
-    for rate in ["1.2GHz", "1200mhz", "1.2G", "1200000000"] {
+    for rate in ["1.2GHz", "1200mhz", "1.2G", "1200.0", "1200000000"] {
         let slower =
             &run(&format!("xentrace --json --cpu-hz {rate}"), trace("flush.txt")).clean_rows()[0];
         for time in ["running_seconds", "trace_seconds"] {
@@ -150,7 +150,7 @@ fn a_summary_reads_the_same_however_it_was_saved() -> Result {
     let (text, file) = (fs::read_to_string(trace("quiet.txt"))?, tempfile::NamedTempFile::new()?);
     let expected = without_file(run("xentrace --json", trace("quiet.txt")).clean_rows());
     let pasted = format!(
-        "root@host:~# xenalyze --summary t.bin\nCreating domain 0\nleaving INIT{text}root@host:~# "
+        "root@host:~# xenalyze --summary t.bin | grep -A999 'Total time: '\nCreating domain 0\nleaving INIT{text}root@host:~# "
     );
     let wide = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let forms =

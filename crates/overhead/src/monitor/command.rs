@@ -59,7 +59,9 @@ impl Monitor for Repeated {
                     };
                     (self.running, self.has_ended_before) = (None, true);
                     meter.session.store(0, Ordering::Relaxed);
-                    return outcome.inspect(|_| meter.listed(start, true));
+                    return outcome
+                        .inspect(|_| meter.listed(start, true))
+                        .inspect_err(|_| resume(&self.target));
                 }
             }
         }
@@ -72,20 +74,24 @@ impl Monitor for Repeated {
 
 impl Drop for Repeated {
     fn drop(&mut self) {
-        let Some((mut job, _)) = self.running.take() else { return };
-        if self.has_ended_before && job.wait(GRACE).is_some() {
-            return;
-        }
-        for signal in [Signal::INT, Signal::KILL] {
-            job.signal(signal);
-            job.wait(GRACE);
-        }
-        // It may have been ended between its pause and its resume.
-        if let Ok(opened) = exoscope_sources::open(&self.target)
-            && opened.source.run() == Some(Run::Paused)
+        if let Some((mut job, _)) = self.running.take()
+            && !(self.has_ended_before && job.wait(GRACE).is_some())
         {
-            let _ = opened.source.pause.map(|pause| pause.lift());
+            for signal in [Signal::INT, Signal::KILL] {
+                job.signal(signal);
+                job.wait(GRACE);
+            }
         }
+        resume(&self.target);
+    }
+}
+
+/// The command may have ended between its pause and its resume.
+fn resume(target: &OsStr) {
+    if let Ok(opened) = exoscope_sources::open(target)
+        && opened.source.run() == Some(Run::Paused)
+    {
+        let _ = opened.source.pause.map(|pause| pause.lift());
     }
 }
 

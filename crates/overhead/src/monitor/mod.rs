@@ -1,6 +1,6 @@
 //! A monitor is a process of its own, as a user's would be.
 //!
-//! It prints a reading once it has made its first list, and another for each line of its input. It
+//! It prints a reading once it has settled, and another for each line of its input. It
 //! ends when its input does, and so with the study, however that ends.
 
 mod baseline;
@@ -45,26 +45,23 @@ pub fn serve(mode: &str, target: &OsStr) -> Result<()> {
         Error::new(error.to_string(), "only `exoscope overhead` starts monitors")
     })?;
     let meter = Arc::new(Meter::default());
-    let mut monitor = match start(&mode, target, &meter) {
-        Ok(monitor) => monitor,
-        Err(cause) => {
-            print(&Reading { trouble: Some(cause), ..Reading::default() });
-            return Ok(());
-        }
-    };
-    print(&meter.read());
-
     let (alive, ended) = mpsc::channel::<()>();
     let asked = meter.clone();
     thread::spawn(move || {
         io::stdin().lock().lines().map_while(io::Result::ok).for_each(|_| print(&asked.read()));
         drop(alive);
     });
-    // Runs would otherwise all start at the same point of a monitor's period.
-    let has_period = matches!(mode, Mode::Reattach | Mode::Poll);
-    let mut due =
-        Instant::now() + if has_period { SECOND.mul_f64(fastrand::f64()) } else { Duration::ZERO };
-    while ended.recv_timeout(due - Instant::now()) == Err(RecvTimeoutError::Timeout) {
+    let wait_until =
+        |time: Instant| ended.recv_timeout(time - Instant::now()) == Err(RecvTimeoutError::Timeout);
+    let (mut monitor, mut due) = match settle(&mode, target, &meter, wait_until) {
+        Ok(settled) => settled,
+        Err(cause) => {
+            print(&Reading { trouble: Some(cause), ..Reading::default() });
+            return Ok(());
+        }
+    };
+    print(&meter.read());
+    while wait_until(due) {
         due = monitor.step(&meter).unwrap_or_else(|cause| {
             meter.failed(cause);
             Instant::now() + RETRY
@@ -73,8 +70,31 @@ pub fn serve(mode: &str, target: &OsStr) -> Result<()> {
     Ok(())
 }
 
-fn start(mode: &Mode, target: &OsStr, meter: &Meter) -> Result<Box<dyn Monitor>, String> {
-    let mut monitor: Box<dyn Monitor> = match mode {
+/// Runs the monitor until it is ready, and then to a random point of its period, since runs would
+/// otherwise all start at the same. Returns it, with the time of its next step.
+fn settle(
+    mode: &Mode,
+    target: &OsStr,
+    meter: &Meter,
+    wait_until: impl Fn(Instant) -> bool,
+) -> Result<(Box<dyn Monitor>, Instant), String> {
+    let (mut monitor, mut run_starts) = (open(mode, target)?, None);
+    loop {
+        let due = monitor.step(meter)?;
+        if monitor.is_ready() {
+            run_starts
+                .get_or_insert_with(|| Instant::now() + mode.period().mul_f64(fastrand::f64()));
+        }
+        if !wait_until(run_starts.map_or(due, |start| due.min(start))) {
+            return Err("the study has ended".into());
+        } else if run_starts.is_some_and(|start| Instant::now() >= start) {
+            return Ok((monitor, due));
+        }
+    }
+}
+
+fn open(mode: &Mode, target: &OsStr) -> Result<Box<dyn Monitor>, String> {
+    Ok(match mode {
         Mode::None | Mode::Control => return Err("this mode has no monitor".into()),
         Mode::Reattach => Box::new(baseline::Reattach::new(target)),
         Mode::Poll => Box::new(baseline::Cached::new(target, SECOND, None)),
@@ -85,14 +105,7 @@ fn start(mode: &Mode, target: &OsStr, meter: &Meter) -> Result<Box<dyn Monitor>,
         Mode::Watch(interval) => Box::new(engine::Watching::open(target, *interval)?),
         Mode::Continuous => Box::new(engine::Listing::open(target)?),
         Mode::Command { line, .. } => Box::new(command::Repeated::new(target, line)),
-    };
-    loop {
-        let due = monitor.step(meter)?;
-        if monitor.is_ready() {
-            return Ok(monitor);
-        }
-        thread::sleep(due - Instant::now());
-    }
+    })
 }
 
 /// If the study has gone, the input has ended too.

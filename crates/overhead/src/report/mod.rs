@@ -3,6 +3,7 @@
 mod page;
 mod plots;
 mod rows;
+mod runs;
 mod tables;
 mod traces;
 
@@ -10,13 +11,14 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use self::runs::Runs;
 pub use self::tables::{Table, figure};
 use self::traces::Traced;
 use crate::error::quoted;
 use crate::journal::{self, AfterReboot, Header, Record, Run};
 use crate::monitor::Tally;
 use crate::stats::Effect;
-use crate::{Error, Measure, Mode, Result, Workload};
+use crate::{Error, Mode, Result, Workload};
 
 /// What stands in the place of a workload's name, for all of them but the latency probes.
 pub(crate) const AVERAGE: &str = "average";
@@ -24,6 +26,7 @@ pub(crate) const AVERAGE: &str = "average";
 /// A study's results, however far it has come.
 pub struct Report {
     header: Header,
+    is_complete: bool,
     /// Every mode of which anything is known, but the baseline.
     modes: Vec<Outcome>,
     /// exoscope's continuous list against the baseline's that flushes, run for run.
@@ -58,9 +61,6 @@ struct Slowdown {
     values: Option<[f64; 2]>,
 }
 
-/// The runs, by workload and mode, and then by block.
-struct Runs<'a>(BTreeMap<(&'a str, &'a str), BTreeMap<u64, &'a Run>>);
-
 impl Report {
     /// Reads the raw results in a study's folder.
     pub fn read(folder: &Path) -> Result<Self> {
@@ -84,9 +84,15 @@ impl Report {
             torn_line
                 .map(|line| format!("line {line} of the raw results is cut off, and is left out")),
         );
+        let is_complete = matches!(records.last(), Some(Record::Finished));
+        notes.extend(
+            (!is_complete)
+                .then(|| "the study is not complete; the command that began it resumes it".into()),
+        );
+        notes.extend(uneven_averages(&header.workloads, &runs, &modes));
         let flush = Mode::Flush(Default::default());
         let continuous_against_flush = runs.average(&header.workloads, &flush, &Mode::Continuous);
-        Ok(Self { header, modes, continuous_against_flush, notes })
+        Ok(Self { header, is_complete, modes, continuous_against_flush, notes })
     }
 
     /// Writes the page, the CSV files and the JSON Lines into a folder. Returns the page's path.
@@ -182,57 +188,31 @@ impl Outcome {
     }
 }
 
-impl<'a> Runs<'a> {
-    fn new(records: &'a [Record]) -> Self {
-        let mut runs: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
-        for record in records {
-            if let Record::Run(run) = record {
-                runs.entry((run.workload.as_str(), run.mode.as_str()))
-                    .or_default()
-                    .insert(run.block, run);
-            }
-        }
-        Self(runs)
-    }
-
-    fn of(&self, workload: &Workload, mode: &Mode) -> impl Iterator<Item = &'a Run> + use<'a> {
-        let name = mode.name();
-        let blocks = self.0.get(&(workload.name.as_str(), name.as_str()));
-        Vec::from_iter(blocks.into_iter().flat_map(|blocks| blocks.values().copied())).into_iter()
-    }
-
-    /// The values of each block in which both modes succeeded.
-    fn pairs(&self, workload: &Workload, base: &Mode, mode: &Mode) -> Vec<[f64; 2]> {
-        let value = |run: &Run| Some((run.block, run.value.filter(|&value| value > 0.0)?));
-        let bases: BTreeMap<u64, f64> = self.of(workload, base).filter_map(value).collect();
-        self.of(workload, mode)
-            .filter_map(value)
-            .filter_map(|(block, value)| Some([*bases.get(&block)?, value]))
-            .collect()
-    }
-
-    fn log_ratios(&self, workload: &Workload, base: &Mode, mode: &Mode) -> Vec<f64> {
-        let sign = if workload.measure == Measure::Score { -1.0 } else { 1.0 };
-        self.pairs(workload, base, mode)
-            .iter()
-            .map(|[base, value]| sign * (value.ln() - base.ln()))
-            .collect()
-    }
-
-    fn average(&self, workloads: &[Workload], base: &Mode, mode: &Mode) -> Option<Effect> {
-        let averaged = workloads.iter().filter(|workload| !workload.measure.is_latency());
-        let mut groups =
-            Vec::from_iter(averaged.map(|workload| self.log_ratios(workload, base, mode)));
-        // A workload with one pair would leave the whole average with no interval.
-        if groups.iter().any(|group| group.len() > 1) {
-            groups.retain(|group| group.len() > 1);
-        }
-        Effect::of(&groups)
-    }
-}
-
 fn quotient(amount: f64, whole: f64) -> Option<f64> {
     (whole > 0.0).then(|| amount / whole)
+}
+
+/// Averages over other workloads cannot be compared.
+fn uneven_averages(workloads: &[Workload], runs: &Runs<'_>, modes: &[Outcome]) -> Vec<String> {
+    let parts = Vec::from_iter(
+        modes.iter().map(|outcome| runs.averaged(workloads, &Mode::None, &outcome.mode).0),
+    );
+    let lacks = |(outcome, own): (&Outcome, &Vec<&Workload>)| {
+        let is_lacking = |workload: &&Workload| {
+            !own.contains(workload) && parts.iter().any(|other| other.contains(workload))
+        };
+        let names = Vec::from_iter(
+            workloads.iter().filter(is_lacking).map(|workload| quoted(&workload.name)),
+        );
+        (!names.is_empty()).then(|| {
+            format!(
+                "the average of {} lacks {}, which others have",
+                quoted(&outcome.mode.name()),
+                names.join(", ")
+            )
+        })
+    };
+    modes.iter().zip(&parts).filter_map(lacks).collect()
 }
 
 fn notes(records: &[Record], modes: &[Outcome]) -> Vec<String> {

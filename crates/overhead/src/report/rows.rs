@@ -18,6 +18,7 @@ impl Report {
             "machine": header.host,
             "started": header.started,
             "note": header.note,
+        "complete": self.is_complete,
             "continuous_against_flush_percent": contrast.map(|effect| effect.percent),
             "continuous_against_flush_low": interval.map(|[low, _]| low),
             "continuous_against_flush_high": interval.map(|[_, high]| high),
@@ -72,7 +73,7 @@ fn slowdown_row(
         "slowdown_percent": slowdown.effect.map(|effect| effect.percent),
         "low_percent": interval.map(|[low, _]| low),
         "high_percent": interval.map(|[_, high]| high),
-        "within_noise": slowdown.effect.map(|_| slowdown.is_noise),
+        "within_noise": interval.map(|_| slowdown.is_noise),
         "pairs": slowdown.effect.map_or(0, |effect| effect.pairs),
         "failed_runs": slowdown.failed_runs,
         "measure": measure,
@@ -124,7 +125,8 @@ fn cell(value: &Value) -> String {
         // A spreadsheet would take these for the start of a formula. Where it splits at semicolons,
         // what follows one starts a cell too.
         Value::String(text) => {
-            let defused = text.split_inclusive([';', '\t', '\r', '\n']).map(|part| {
+            let text = super::page::shown(text);
+            let defused = text.split_inclusive(';').map(|part| {
                 let is_formula = part
                     .trim_start_matches(|c: char| c.is_whitespace() || c == '"')
                     .starts_with(['=', '+', '-', '@']);

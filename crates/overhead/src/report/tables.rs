@@ -58,7 +58,12 @@ impl Report {
         let lines = [
             format!("Guest: {} ({})", header.guest, header.source),
             format!("Host: {}", header.host),
-            format!("Begun {}, with exoscope {}", header.started, header.exoscope),
+            format!(
+                "Begun {}, with exoscope {} and a run time of {}",
+                header.started,
+                header.exoscope,
+                time(header.seconds)
+            ),
         ];
         lines.into_iter().chain(header.note.clone()).collect()
     }
@@ -106,6 +111,10 @@ impl Report {
             self.modes.iter().filter_map(row),
             &remarks,
         );
+        if self.header.is_on_xen && self.header.seconds < 30.0 {
+            let remark = "exoscope renews its mappings every 5 to 25 s. Runs this short leave that cost out, but the trace of the monitor alone has it.";
+            table.remarks.push(remark.into());
+        }
         table.remarks.extend(self.continuous_against_flush.map(|effect| {
             let verdict = if effect.is_within(None) { ", which is within noise" } else { "" };
             format!(
@@ -156,15 +165,20 @@ impl Report {
 
     fn by_workload(&self) -> Table {
         let cell = |slowdown: &Slowdown| {
-            let mark = if slowdown.is_noise { "~ " } else { "" };
+            let mark = mark(slowdown);
             known(slowdown.effect, |effect| format!("{mark}{}", percent(effect.percent)))
         };
-        self.matrix("Slowdown of each workload", false, cell, "~ marks an effect within noise.")
+        self.matrix(
+            "Slowdown of each workload",
+            false,
+            cell,
+            "~ marks an effect within noise, and ? one with too few runs.",
+        )
     }
 
     fn latencies(&self) -> Table {
         let cell = |slowdown: &Slowdown| {
-            let mark = if slowdown.is_noise { "~ " } else { "" };
+            let mark = mark(slowdown);
             known(slowdown.effect.zip(slowdown.values), |(effect, [_, longest])| {
                 format!("{} ({mark}{})", time(longest / 1e6), percent(effect.percent))
             })
@@ -229,7 +243,7 @@ impl Report {
             "for each list",
         ];
         let remarks = [
-            "Calls are hypercalls. Those that map are dom0's mmu_update, update_va_mapping and memory_op; for each list, those with no monitor are taken off.",
+            "Calls are hypercalls. Those that map are dom0's mmu_update, update_va_mapping and memory_op; for each list, those of the idle host are taken off.",
         ];
         Table::new(
             "Xen's trace",
@@ -246,17 +260,26 @@ impl Report {
             .iter()
             .flat_map(|outcome| &outcome.traces)
             .filter(|traced| traced.trace.condition == Condition::Both);
+        // The work is the same and its time is not, so counts compare and rates do not.
+        let growth = |change: &Change| change.values[1] - change.values[0];
         let rows = loaded.flat_map(|traced| {
-            let counts =
-                traced.changes.iter().filter(|change| change.measure.contains('.')).take(LARGEST);
-            counts.map(|change| [vec![traced.trace.mode.clone()], change_cells(change)].concat())
+            let mut counts =
+                Vec::from_iter(traced.changes.iter().filter(|change| change.measure.contains('.')));
+            counts.sort_by(|a, b| growth(b).abs().total_cmp(&growth(a).abs()));
+            counts.into_iter().take(LARGEST).map(|change| {
+                let mut cells = change_cells(change);
+                cells.truncate(4);
+                [vec![traced.trace.mode.clone()], cells, vec![signed(growth(change))]].concat()
+            })
         });
-        let mut table = Table::of_changes(
-            "The counts that each monitor changes most, under the workload",
-            [].into_iter(),
-        );
-        table.headings.insert(0, "mode".into());
-        Table { labels: table.labels + 1, rows: rows.collect(), ..table }
+        let headings = ["mode", "domain", "event", "workload only", "both", "change"];
+        Table::new(
+            "The counts that each monitor changes most, for one run of the workload",
+            3,
+            &headings,
+            rows,
+            &[],
+        )
     }
 
     pub(super) fn monitored(&self) -> impl Iterator<Item = &Outcome> {
@@ -274,7 +297,6 @@ impl Report {
 
 fn change_cells(change: &Change) -> Vec<String> {
     let value = |value: f64| if change.is_time { format!("{value:.2}") } else { grouped(value) };
-    let sign = if change.growth() < 0.0 { "-" } else { "+" };
     vec![
         format!("{}{}", change.domain, if change.domain == IDLE_DOMAIN { " (idle)" } else { "" }),
         change.measure.clone(),
@@ -282,9 +304,22 @@ fn change_cells(change: &Change) -> Vec<String> {
         value(change.values[1]),
         figure(change.rates[0]),
         figure(change.rates[1]),
-        format!("{sign}{}", figure(change.growth().abs())),
+        signed(change.growth()),
         change.ratio().map_or("new".into(), |ratio| format!("{}x", figure(ratio))),
     ]
+}
+
+fn signed(amount: f64) -> String {
+    format!("{}{}", if amount < 0.0 { "-" } else { "+" }, figure(amount.abs()))
+}
+
+/// What stands before an effect that cannot be relied on.
+fn mark(slowdown: &Slowdown) -> &'static str {
+    match slowdown.effect.and_then(|effect| effect.interval) {
+        None => "? ",
+        Some(_) if slowdown.is_noise => "~ ",
+        Some(_) => "",
+    }
 }
 
 fn known<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {

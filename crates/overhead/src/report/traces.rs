@@ -14,7 +14,7 @@ pub(super) struct Traced {
     pub guest_cpu_percent: f64,
     /// dom0's hypercalls that map or unmap, of all its programs.
     pub mapping_hypercalls: u64,
-    /// Those that the same condition with no monitor does not have, for each list.
+    /// Those beyond an idle host's, for each list. Under a workload, its own would drown them.
     pub mapping_per_list: Option<f64>,
     /// What the monitor changed, against that same condition.
     pub changes: Vec<Change>,
@@ -58,9 +58,12 @@ impl Traced {
             dom0_cpu_percent: 100.0 * trace.dom0.running_seconds() / trace.seconds,
             guest_cpu_percent: 100.0 * trace.guest.running_seconds() / trace.seconds,
             mapping_hypercalls: mapping(&trace.dom0),
-            mapping_per_list: without.zip(trace.lists_per_second).and_then(|(without, lists)| {
-                quotient((mapping_rate(trace) - mapping_rate(without)).max(0.0), lists)
-            }),
+            mapping_per_list: without
+                .filter(|_| trace.condition == Condition::Monitor)
+                .zip(trace.lists_per_second)
+                .and_then(|(without, lists)| {
+                    quotient((mapping_rate(trace) - mapping_rate(without)).max(0.0), lists)
+                }),
             changes: without.map(changes).unwrap_or_default(),
             trace: trace.clone(),
         }

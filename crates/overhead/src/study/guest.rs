@@ -39,7 +39,7 @@ impl Guest {
         let is_on_xen = source.succession.is_some();
         Ok(Self {
             target: if is_on_xen { format!("xen:{}", source.name).into() } else { target.into() },
-            description: format!("Linux {kernel}; {}", source.description),
+            description: format!("Linux {kernel}; {}", without_id(&source.description)),
             name: source.name,
             is_on_xen,
         })
@@ -50,6 +50,14 @@ impl Guest {
         let mut guests = exoscope::vms().into_iter();
         guests.find(|vm| vm.hypervisor == "xen" && vm.name == self.name)?.id?.parse().ok()
     }
+}
+
+/// A source names its process or its domain in brackets, and that is another in each boot.
+fn without_id(description: &str) -> String {
+    let parts = description
+        .split_once(" (")
+        .and_then(|(front, rest)| Some((front, rest.split_once(')')?.1)));
+    parts.map_or(description.into(), |(front, back)| format!("{front}{back}"))
 }
 
 pub(super) fn describe_host() -> String {

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use self::guest::Guest;
-use crate::error::quoted;
+use crate::error::{quoted, quoted_path};
 use crate::journal::{Header, Journal, Record};
 use crate::{Error, Mode, Result, Workload};
 
@@ -60,6 +60,8 @@ pub enum News<'a> {
         /// How long the rest will take, once that can be told.
         left: Option<Duration>,
     },
+    /// Something that the user may not expect.
+    Note(&'a str),
     /// Something failed or was left out.
     Warning(&'a str),
 }
@@ -143,6 +145,7 @@ pub fn run(
         started: format!("{:.0}", jiff::Timestamp::now()),
         guest: guest.name.clone(),
         source: guest.description.clone(),
+        is_on_xen: guest.is_on_xen,
         host: guest::describe_host(),
         note: options.note.clone(),
         seconds: options.run_time.as_secs_f64(),
@@ -159,6 +162,7 @@ pub fn run(
         planned: 0.0,
         start: Instant::now(),
     };
+    study.tell_of_resuming(&header);
     match study.conduct() {
         Ok(()) => Ok(Ending::Complete),
         Err(Stop::Interrupted) => Ok(Ending::Interrupted),
@@ -178,7 +182,30 @@ impl Study<'_> {
         self.run_rounds()?;
         self.probe_short_lives()?;
         self.trace_modes()?;
-        self.probe_reboots()
+        self.probe_reboots()?;
+        Ok(self.journal.add(Record::Finished)?)
+    }
+
+    fn tell_of_resuming(&mut self, header: &Header) {
+        let Some(earlier) = &self.journal.earlier else { return };
+        let runs =
+            self.journal.records.iter().filter(|record| matches!(record, Record::Run(_))).count();
+        let folder = quoted_path(&self.setting.options.folder);
+        (self.news)(News::Note(&format!(
+            "Resuming the study in {folder}, which has {runs} runs. To measure afresh, remove that folder or give another."
+        )));
+        for (then, now) in [
+            (&earlier.exoscope, &header.exoscope),
+            (&earlier.host, &header.host),
+            (&earlier.source, &header.source),
+        ] {
+            if then != now {
+                let (then, now) = (quoted(then), quoted(now));
+                (self.news)(News::Warning(&format!(
+                    "the study began with {then}, and goes on with {now}"
+                )));
+            }
+        }
     }
 
     /// Tells of a step that is about to do this much work.

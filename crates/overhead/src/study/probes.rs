@@ -102,12 +102,7 @@ fn short_lives(setting: Setting<'_>, mode: &Mode) -> Step<Record> {
 fn through_reboot(setting: Setting<'_>, command: &str, mode: &Mode) -> Step<AfterReboot> {
     let mut watcher = Watcher::start(setting, mode)?;
     reboot(setting, command)?;
-    let mut misses_left = match mode {
-        Mode::Flush(period) | Mode::Watch(Some(period)) => {
-            MISSES + period.min(&SILENCE).div_duration_f64(LONG_LIFE_TIME).ceil() as u32
-        }
-        _ => MISSES,
-    };
+    let mut misses_left = MISSES + mode.period().div_duration_f64(LONG_LIFE_TIME) as u32;
     let mut heard_at = Instant::now();
     while misses_left > 0 {
         watcher.read()?;
@@ -117,7 +112,7 @@ fn through_reboot(setting: Setting<'_>, command: &str, mode: &Mode) -> Step<Afte
             return Ok(AfterReboot::Fresh);
         } else if reading.tally.lists > 0 {
             (misses_left, heard_at) = (misses_left - 1, Instant::now());
-        } else if heard_at.elapsed() >= SILENCE {
+        } else if heard_at.elapsed() >= SILENCE + mode.period() {
             return Ok(AfterReboot::Silent);
         }
     }

@@ -29,6 +29,7 @@ pub(super) struct Script<'a> {
     has_started: bool,
     finished: Option<Instant>,
     status: Option<ExitStatus>,
+    pid_in_guest: Option<u32>,
 }
 
 /// A run that succeeded.
@@ -59,18 +60,13 @@ impl<'a> Setting<'a> {
     }
 
     pub(super) fn start(&self, script: &str, limit: Duration) -> Step<Script<'a>> {
-        let quote = |text: &str| {
-            shlex::try_quote(text)
-                .map(String::from)
-                .map_err(|error| Stop::Failed(error.to_string()))
-        };
         let (line, patience) = match &self.options.via {
             Some(via) => {
-                let (seconds, script) = (limit.as_secs_f64().ceil(), quote(script)?);
-                let marked = format!(
-                    "echo {START}; timeout -k 2 {seconds} sh -c {script}; status=$?; echo; echo {END}; exit $status"
-                );
-                (format!("{} {}", via.trim_end(), quote(&marked)?), limit + CONNECTING)
+                let seconds = limit.as_secs_f64().ceil();
+                let limited =
+                    format!("echo {START} $$; exec timeout -k 2 {seconds} {}", in_sh(script));
+                let marked = format!("{}; code=$?; echo; echo {END}; exit $code", in_sh(&limited));
+                (through(via, &marked), limit + CONNECTING)
             }
             None => (script.into(), limit),
         };
@@ -87,6 +83,7 @@ impl<'a> Setting<'a> {
             has_started,
             finished: None,
             status: None,
+            pid_in_guest: None,
         })
     }
 
@@ -157,8 +154,10 @@ impl Script<'_> {
     fn next_line(&mut self) -> Step<Option<(Instant, String)>> {
         while self.status.is_none() {
             match self.setting.wait_for(&mut self.job, self.deadline)? {
-                Happening::Line(at, line) if line == START => {
-                    (self.started, self.has_started) = (at, true)
+                Happening::Line(at, line) if line.starts_with(START) => {
+                    (self.started, self.has_started) = (at, true);
+                    self.pid_in_guest =
+                        self.pid_in_guest.or(line[START.len()..].trim().parse().ok());
                 }
                 Happening::Line(at, line) if line == END => _ = self.finished.get_or_insert(at),
                 // A login may print a greeting.
@@ -177,4 +176,29 @@ impl Script<'_> {
     fn hung(&self) -> Stop {
         Stop::Failed(format!("it hung, and was ended after {:.0?}", self.limit))
     }
+}
+
+/// A script outlives its connection, so one that is cut short is told to end.
+impl Drop for Script<'_> {
+    fn drop(&mut self) {
+        if let (Some(via), Some(pid), Err(Stop::Interrupted), None) =
+            (&self.setting.options.via, self.pid_in_guest, self.setting.go_on(), self.status)
+        {
+            let _ = Job::shell(&through(via, &format!("kill {pid}")))
+                .map(|mut job| job.wait(CONNECTING));
+        }
+    }
+}
+
+/// The guest's login shell may be of any kind, so it only starts `sh`.
+fn through(via: &str, script: &str) -> String {
+    format!("{} {}", via.trim_end(), quote(&in_sh(script)))
+}
+
+fn in_sh(script: &str) -> String {
+    format!("sh -c {}", quote(script))
+}
+
+fn quote(text: &str) -> String {
+    shlex::try_quote(text).expect("no argument holds a NUL").into_owned()
 }

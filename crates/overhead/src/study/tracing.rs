@@ -24,8 +24,10 @@ const POLL_MILLISECONDS: &str = "50";
 const PATIENCE: Duration = Duration::from_secs(30);
 const CONDITIONS: [Condition; 4] =
     [Condition::Idle, Condition::Workload, Condition::Monitor, Condition::Both];
+/// By then exoscope has renewed each of its mappings.
+const LONGEST_LEASE: Duration = Duration::from_secs(30);
 /// A mode's traces take about as long as this many runs.
-const WORK: f64 = 6.0;
+const WORK: f64 = 8.0;
 
 impl Study<'_> {
     fn untraced(&self) -> Vec<Mode> {
@@ -79,7 +81,7 @@ fn trace(
     let mut command = Command::new("xentrace");
     command.args(["-D", "-e", EVENTS, "-S", BUFFER_PAGES, "-s", POLL_MILLISECONDS]).arg(raw.path());
     let mut xentrace = Tracer(
-        Job::start(&mut command)
+        Job::tied(&mut command)
             .map_err(|error| Stop::Failed(format!("xentrace cannot be run: {error}")))?,
     );
     let deadline = Instant::now() + PATIENCE;
@@ -95,7 +97,8 @@ fn trace(
     let mut read = || watcher.as_mut().map(|watcher| watcher.read_sound()).transpose();
     read()?;
     match condition {
-        Condition::Idle | Condition::Monitor => setting.rest(setting.options.run_time)?,
+        Condition::Idle => setting.rest(setting.options.run_time)?,
+        Condition::Monitor => setting.rest(setting.options.run_time.max(steady_span(mode)))?,
         Condition::Workload | Condition::Both => _ = workload.run(setting)?,
     }
     let lists_per_second = read()?.map(|(tally, _)| tally.lists as f64 / tally.seconds);
@@ -123,6 +126,16 @@ fn trace(
         guest: summary.totals_of(guest_id),
         warnings: summary.warnings,
     })
+}
+
+/// How long a monitor takes to do all that it ever does.
+fn steady_span(mode: &Mode) -> Duration {
+    let leases = if matches!(mode, Mode::Watch(_) | Mode::Continuous) {
+        LONGEST_LEASE
+    } else {
+        Duration::ZERO
+    };
+    leases.max(3 * mode.period())
 }
 
 /// A user's name for a mode need not be fit for a file.

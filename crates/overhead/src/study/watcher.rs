@@ -8,10 +8,10 @@ use crate::Mode;
 use crate::job::{Happening, Job};
 use crate::monitor::{Reading, Tally};
 
-/// Longer than a watch waits for a guest to boot.
-const PATIENCE: Duration = Duration::from_secs(90);
+/// Longer than a monitor with the longest interval takes to settle.
+const PATIENCE: Duration = Duration::from_secs(200);
 
-/// A monitor that has made its first list. Dropping it waits until the monitor has let go of the guest.
+/// A monitor that has settled. Dropping it waits until the monitor has let go of the guest.
 pub(super) struct Watcher<'a> {
     setting: Setting<'a>,
     job: Job,

@@ -14,6 +14,9 @@ const START: &str = "Total time: ";
 const DOMAIN_END: &str = "Emulate eip list";
 /// The exit by which a guest makes a hypercall, on Intel's processors and on AMD's.
 const HYPERCALL_EXITS: [&str; 2] = ["VMCALL", "VMEXIT_VMMCALL"];
+/// For a hypercall from this number on, `xenalyze` reads past the end of its table of names.
+const FIRST_NEWER: usize = 38;
+const NEWER_HYPERCALLS: [&str; 5] = ["tmem_op", "argo_op", "xenpmu_op", "dm_op", "hypfs_op"];
 
 const MAX_LINE: u64 = 1 << 20;
 const MAX_NAME: usize = 64;
@@ -94,8 +97,11 @@ impl Parser {
 
     fn take(&mut self, line: &str) -> Step {
         if self.section == Section::Above {
-            // Some of the warnings above end with no line break.
-            return line.split_once(START).map_or(Ok(()), |(_, rest)| self.start(rest));
+            // Some of the warnings above end with no line break, and a prompt may quote these words.
+            let start = line
+                .rsplit_once(START)
+                .filter(|(_, rest)| rest.starts_with(|c: char| c.is_ascii_digit()));
+            return start.map_or(Ok(()), |(_, rest)| self.start(rest));
         }
         let words = line.trim_ascii_start();
         let indent = line.len() - words.len();
@@ -209,10 +215,11 @@ impl Parser {
             if self.section != Section::PvHypercalls {
                 return Err("a hypercall is listed under another event");
             }
-            let name = name.trim_ascii_end();
-            // `xenalyze` does not know the newer ones.
-            let is_named = !name.is_empty() && name != "(null)";
-            return self.count(Class::Hypercall, if is_named { name } else { code.trim() }, count);
+            let name = match number::<usize>(code.trim())?.checked_sub(FIRST_NEWER) {
+                Some(place) => NEWER_HYPERCALLS.get(place).copied().unwrap_or(code.trim()),
+                None => name.trim_ascii_end(),
+            };
+            return self.count(Class::Hypercall, name, count);
         }
         self.section = Section::PvEvents;
         match name {
@@ -236,7 +243,9 @@ impl Parser {
         if let Some(rest) = words.strip_prefix('[') {
             return match rest.split_once(']').filter(|_| self.section == Section::HvmHypercalls) {
                 Some((name, figures)) => {
-                    self.count(Class::Hypercall, name.trim(), first_count(figures)?)
+                    // That stands for all those beyond `xenalyze`'s table.
+                    let name = if name.trim() == "max" { "other" } else { name.trim() };
+                    self.count(Class::Hypercall, name, first_count(figures)?)
                 }
                 None => Ok(()),
             };

@@ -10,6 +10,25 @@ use crate::failure::Failure;
 
 const LONGEST_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 
+const OF_A_STUDY: [&str; 16] = [
+    "target",
+    "via",
+    "out",
+    "modes",
+    "monitor",
+    "workloads",
+    "time",
+    "score",
+    "cost",
+    "rounds",
+    "run_time",
+    "timeout",
+    "reboot",
+    "no_trace",
+    "cpu_hz",
+    "note",
+];
+
 const AFTER_HELP: &str = "\
 Modes:
   reattach      each second: attach, pause, list and detach
@@ -29,7 +48,7 @@ For example:
   exoscope overhead web-1 --via 'ssh web-1' --time 'build=make -B -C app' --modes watch,flush";
 
 #[derive(clap::Args)]
-#[command(after_help = AFTER_HELP)]
+#[command(after_help = AFTER_HELP, args_override_self = true)]
 pub struct Args {
     /// A running guest: its name, qmp:SOCKET, libvirt:NAME, xen:NAME or pid:N
     #[arg(required_unless_present = "redraw")]
@@ -96,7 +115,7 @@ pub struct Args {
     note: Option<String>,
 
     /// Run nothing, and write the report again from the raw results in this folder
-    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["target", "via", "out"])]
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = OF_A_STUDY)]
     pub redraw: Option<PathBuf>,
 
     /// How a study starts its monitors. It is no part of the interface.

@@ -50,6 +50,7 @@ fn conduct(options: &Options) -> exoscope_overhead::Result<Ending> {
         .with_style(ProgressStyle::with_template(BAR).expect("the template is valid"));
     let mut next_line = Instant::now();
     let ending = study::run(options, &IS_INTERRUPTED, &mut |news| match news {
+        News::Note(message) => bar.suspend(|| diagnostics::note(message)),
         News::Warning(message) => bar.suspend(|| diagnostics::warning(message)),
         News::Progress { doing, done, left } => {
             let left =

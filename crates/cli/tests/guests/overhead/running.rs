@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Stdio;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use exoscope_lab::{Guest, Kernel, Machine, Monitor};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -25,16 +25,35 @@ fn a_study_reports_known_costs_and_survives_failures() -> Result {
     an_interrupted_study_leaves_the_guest_running_and_resumes(&guest, tempfile::tempdir()?.path())
 }
 
+#[track_caller]
+fn wait_until(has_happened: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !has_happened() {
+        assert!(start.elapsed() < Duration::from_secs(90), "it never happened");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn has_ended(pid_file: impl AsRef<Path>) -> bool {
+    let pid = fs::read_to_string(pid_file).unwrap();
+    !fs::read_to_string(format!("/proc/{}/stat", pid.trim()))
+        .is_ok_and(|state| !state.contains(") Z "))
+}
+
 fn succeeded(outcome: Outcome) -> Outcome {
     assert_eq!(outcome.status, Some(0), "{outcome:?}");
     outcome
 }
 
 fn known_costs_are_reported(guest: &Guest, folder: &Path) -> Result {
-    let flag = folder.join("flag").display().to_string();
-    let monitor =
-        format!("+<b>tool=trap 'rm {flag}; exit' INT; touch {flag}; while sleep 0.1; do :; done");
-    let choice = |with: u32| format!("if [ -e {flag} ]; then echo {with} units; else echo 100; fi");
+    // Only a monitor's process has its command in this form among its arguments.
+    let token = format!("true {}", guest.name());
+    let monitor = format!("+<b>tool={token}");
+    let choice = |with: u32| {
+        format!(
+            r#"if grep -qsa 'lin[e]":"{token}' /proc/[0-9]*/cmdline; then echo {with} units; else echo 100; fi"#
+        )
+    };
     let (cost, score) =
         (format!("</svg><script>=echo hello; {}", choice(150)), format!("@fast={}", choice(50)));
     let arguments = ["--monitor", &monitor, "--cost", &cost, "--score", &score];
@@ -71,7 +90,7 @@ fn each_mode_reads_as_it_says(guest: &Guest, folder: &Path) -> Result {
     let stops =
         || Ok::<_, anyhow::Error>(guest.events()?.iter().filter(|&event| event == "STOP").count());
     let listing = format!("ps={PROGRAM} ps {}", guest.name());
-    let arguments = ["--time", "rest=sleep 1.2", "--monitor", &listing];
+    let arguments = ["--time", "rest=sleep 1.6", "--monitor", &listing];
     let words = "--rounds 1 --modes poll,cache,flush,FLUSH:200ms,watch,continuous";
     let rows =
         succeeded(Outcome::of(&mut overhead(guest.name(), folder, words, &arguments))).rows();
@@ -96,6 +115,10 @@ fn each_mode_reads_as_it_says(guest: &Guest, folder: &Path) -> Result {
     );
     assert!(number(mode("continuous"), "cpu_percent") > number(mode("poll"), "cpu_percent"));
     assert!(number(mode("ps"), "lists_per_second") < 5.0 && mode("ps")["paused_percent"].is_null());
+
+    // A change waits half a period on average. Lists can be late, but never early.
+    assert!(number(mode("poll"), "delay_seconds") >= 0.5, "{}", mode("poll"));
+    assert!(number(mode("watch"), "delay_seconds") < number(mode("poll"), "delay_seconds"));
 
     let paused = folder.join("paused");
     let mut pausing =
@@ -151,8 +174,7 @@ fn failures_are_reported_and_left_out(guest: &Guest, folder: &Path) -> Result {
             .iter()
             .all(|row| row["slowdown_percent"].as_f64().is_none_or(|percent| percent == 0.0))
     );
-    let state = fs::read_to_string(format!("/proc/{}/stat", fs::read_to_string(pid)?.trim()));
-    assert!(state.is_err() || state?.contains(") Z "), "the run that hung goes on");
+    wait_until(|| has_ended(&pid));
 
     let try_once = |arguments: &[&str]| {
         Outcome::of(&mut overhead(guest.name(), &folder.join("other"), "--modes poll", arguments))
@@ -174,9 +196,10 @@ fn an_interrupted_study_leaves_the_guest_running_and_resumes(
     let trigger = folder.join("trigger");
     let file = trigger.display();
     let monitor = format!("tool=if [ -s {file} ]; then echo $$ >{file}; exec sleep 600; fi");
-    let workload =
-        format!("work=if kill -0 $(cat {file}); then touch {file}.seen; sleep 600; fi; echo 1");
-    let arguments = ["--monitor", &monitor, "--cost", &workload];
+    let workload = format!(
+        "work=if kill -0 $(cat {file}); then echo $$ >{file}.pid; touch {file}.seen; sleep 600; fi; echo 1"
+    );
+    let arguments = ["--via", "sh -c", "--monitor", &monitor, "--cost", &workload];
     let study = |words| overhead(&qmp(guest), folder, words, &arguments);
     succeeded(Outcome::of(&mut study("--rounds 2 --modes poll")));
 
@@ -186,10 +209,7 @@ fn an_interrupted_study_leaves_the_guest_running_and_resumes(
         .stdout(Stdio::null())
         .stderr(Stdio::piped())
         .spawn()?;
-    while !folder.join("trigger.seen").exists() {
-        assert!(child.try_wait()?.is_none());
-        thread::sleep(Duration::from_millis(10));
-    }
+    wait_until(|| folder.join("trigger.seen").exists());
     guest.qmp("stop", json!({}))?;
     Outcome::of(&mut study("--rounds 6 --modes poll")).assert_error("it is not running");
     kill_process_group(Pid::from_child(&child), Signal::INT)?;
@@ -200,6 +220,8 @@ fn an_interrupted_study_leaves_the_guest_running_and_resumes(
         "{said:?}"
     );
     assert_eq!(guest.qmp("query-status", json!({}))?["status"], "running");
+    wait_until(|| has_ended(folder.join("trigger.pid")));
+    assert!(said.concat().contains("is not complete"), "{said:?}");
 
     ["trigger", "trigger.seen"]
         .into_iter()
