@@ -116,7 +116,8 @@ impl Report {
             table.remarks.push(remark.into());
         }
         table.remarks.extend(self.continuous_against_flush.map(|effect| {
-            let verdict = if effect.is_within(None) { ", which is within noise" } else { "" };
+            let is_noise = effect.interval.is_some() && effect.is_within(None);
+            let verdict = if is_noise { ", which is within noise" } else { "" };
             format!(
                 "Run for run, continuous against flush is {} ({}){verdict}.",
                 percent(effect.percent),

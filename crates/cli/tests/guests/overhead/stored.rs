@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{number, row};
 use crate::support::{Outcome, Result, run};
 
-/// Two rounds on the lab's Xen.
+/// Some modes and workloads of three rounds on the lab's Xen, which were interrupted once.
 const VERSION_1: &str = include_str!("version-1.jsonl");
 
 fn redraw(text: &str) -> Result<Outcome> {
@@ -28,8 +28,8 @@ fn version_1_is_read_whole() -> Result {
         });
         runs.map(|run| number(run, "value")).product::<f64>()
     };
-    let slowdown = row(&rows, json!({"mode": "flush", "workload": "average", "pairs": 2}));
-    let expected = 100.0 * (product("flush") / product("none")).sqrt() - 100.0;
+    let slowdown = row(&rows, json!({"mode": "flush", "workload": "average", "pairs": 3}));
+    let expected = 100.0 * (product("flush") / product("none")).cbrt() - 100.0;
     assert!((number(slowdown, "slowdown_percent") - expected).abs() < 1e-6, "{slowdown}");
     row(
         &rows,
@@ -39,6 +39,10 @@ fn version_1_is_read_whole() -> Result {
         &rows,
         json!({"kind": "change", "mode": "flush", "condition": "both", "measure": "hypercall.mmu_update"}),
     );
+
+    let alone = row(&rows, json!({"kind": "trace", "mode": "flush", "condition": "monitor"}));
+    assert_eq!(number(alone, "mapping_hypercalls_per_list").round(), 292.0);
+    row(&rows, json!({"kind": "study", "complete": true}));
 
     let saved_again = format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n\r\n"));
     assert_eq!(redraw(&saved_again)?.rows(), rows);
