@@ -35,6 +35,8 @@ pub struct Options {
     pub rounds: u32,
     /// How long a built-in workload runs.
     pub run_time: Duration,
+    /// How long the guest rests before each run, at least.
+    pub lead_in: Duration,
     /// When a workload counts as hung. By default that follows from its warm-up.
     pub timeout: Option<Duration>,
     /// Whether Xen is traced.

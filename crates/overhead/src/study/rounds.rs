@@ -1,7 +1,7 @@
 //! The timed runs: a warm-up, and then blocks in which one workload runs once under each mode.
 
 use std::collections::{BTreeMap, HashSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::remote::Outcome;
 use super::watcher::Watcher;
@@ -228,7 +228,12 @@ impl Study<'_> {
 }
 
 fn run_under(setting: Setting<'_>, workload: &Sized, mode: &Mode) -> Step<(f64, Option<Tally>)> {
+    // A machine that has rested starts slower, so a monitor that takes long to settle would seem
+    // to cost more if the other runs began at once.
+    let start = Instant::now() + setting.options.lead_in;
     let mut watcher = mode.has_monitor().then(|| Watcher::start(setting, mode)).transpose()?;
+    setting.rest(start - Instant::now())?;
+    watcher.as_mut().map(Watcher::read_sound).transpose()?;
     let value = workload.run(setting)?.value;
     Ok((value, watcher.as_mut().map(Watcher::read_sound).transpose()?.map(|(tally, _)| tally)))
 }

@@ -10,7 +10,7 @@ use crate::failure::Failure;
 
 const LONGEST_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 
-const OF_A_STUDY: [&str; 16] = [
+const OF_A_STUDY: [&str; 17] = [
     "target",
     "via",
     "out",
@@ -22,6 +22,7 @@ const OF_A_STUDY: [&str; 16] = [
     "cost",
     "rounds",
     "run_time",
+    "lead_in",
     "timeout",
     "reboot",
     "no_trace",
@@ -94,6 +95,10 @@ pub struct Args {
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = time)]
     run_time: Duration,
 
+    /// How long the guest rests before each run, while its monitor settles
+    #[arg(long, value_name = "TIME", default_value = "2500ms", value_parser = time_or_zero)]
+    lead_in: Duration,
+
     /// When a run counts as hung [default: ten times its warm-up, and at least a minute]
     #[arg(long, value_name = "TIME", value_parser = time)]
     timeout: Option<Duration>,
@@ -149,6 +154,7 @@ impl Args {
             workloads: if workloads.is_empty() { Workload::built_in() } else { workloads },
             rounds: self.rounds,
             run_time: self.run_time,
+            lead_in: self.lead_in,
             timeout: self.timeout,
             traces: !self.no_trace,
             cpu_hz: self.cpu_hz,

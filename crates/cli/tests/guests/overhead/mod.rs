@@ -15,7 +15,7 @@ use crate::support::{PROGRAM, has};
 fn overhead(target: &str, folder: &Path, words: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(PROGRAM);
     command
-        .args(["overhead", target, "--json", "--out"])
+        .args(["overhead", target, "--json", "--lead-in", "0", "--out"])
         .arg(folder)
         .args(words.split(' '))
         .args(arguments);

@@ -20,6 +20,7 @@ use crate::support::{Outcome, PROGRAM, Result, qmp, run};
 fn a_study_reports_known_costs_and_survives_failures() -> Result {
     let guest = Machine::new(Kernel::V6_12).boot()?;
     known_costs_are_reported(&guest, tempfile::tempdir()?.path())?;
+    runs_without_a_monitor_rest_first_too(&guest, tempfile::tempdir()?.path())?;
     each_mode_reads_as_it_says(&guest, tempfile::tempdir()?.path())?;
     failures_are_reported_and_left_out(&guest, tempfile::tempdir()?.path())?;
     an_interrupted_study_leaves_the_guest_running_and_resumes(&guest, tempfile::tempdir()?.path())
@@ -83,6 +84,21 @@ fn known_costs_are_reported(guest: &Guest, folder: &Path) -> Result {
     assert!(!["<script", "<b>tool", "src=", "href="].iter().any(|markup| page.contains(markup)));
     let table = fs::read_to_string(folder.join("slowdowns.csv"))?;
     assert!(table.contains("\n'+<b>tool,'@fast,"), "{table}");
+    Ok(())
+}
+
+fn runs_without_a_monitor_rest_first_too(guest: &Guest, folder: &Path) -> Result {
+    let stamp = folder.join("stamp");
+    fs::write(&stamp, "0")?;
+    let since_last_run = format!(
+        "gap=now=$(date +%s%N); echo $((now - $(cat {0}))); echo $now >{0}",
+        stamp.display()
+    );
+    let words = "--rounds 1 --modes none --monitor tool=true --lead-in 1500ms";
+    let out = folder.join("out");
+    succeeded(Outcome::of(&mut overhead(guest.name(), &out, words, &["--cost", &since_last_run])));
+    let gaps = Vec::from_iter(raw(&out, "run").iter().map(|run| number(run, "value")));
+    assert!(gaps.len() == 3 && gaps.iter().all(|&gap| gap >= 1.5e9), "{gaps:?}");
     Ok(())
 }
 
