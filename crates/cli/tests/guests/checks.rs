@@ -10,8 +10,8 @@ const SWAPOFF: u64 = 168;
 const BOUND_RANGE: u64 = 5;
 
 on_each_kernel!(each_mark_is_found_and_cleared,
-    quick: linux_5_10 V5_10, linux_6_1 V6_1;
-    slow: linux_6_12 V6_12, linux_6_12_rt V6_12_RT, linux_7 V7);
+    quick: linux_6_1 V6_1;
+    slow: linux_5_10 V5_10, linux_6_12 V6_12, linux_6_12_rt V6_12_RT, linux_7 V7);
 
 struct Scene<'a> {
     guest: &'a Guest,

@@ -14,8 +14,8 @@ on_each_kernel!(equal_proc_with_four_levels,
     slow: linux_5_10 V5_10, linux_6_1 V6_1, linux_6_12_rt V6_12_RT, linux_7 V7);
 on_each_kernel!(equal_proc_with_four_levels_and_isolation);
 on_each_kernel!(equal_proc_with_five_levels,
-    quick: linux_6_1 V6_1, linux_7 V7;
-    slow: linux_5_10 V5_10, linux_6_12 V6_12, linux_6_12_rt V6_12_RT);
+    quick: linux_6_1 V6_1;
+    slow: linux_5_10 V5_10, linux_6_12 V6_12, linux_6_12_rt V6_12_RT, linux_7 V7);
 on_each_kernel!(equal_proc_with_five_levels_and_isolation,
     quick: linux_6_12 V6_12;
     slow: linux_5_10 V5_10, linux_6_1 V6_1, linux_6_12_rt V6_12_RT, linux_7 V7);

@@ -88,8 +88,8 @@ fn assert_silent(mut watching: Watching) -> Result {
 }
 
 on_each_kernel!(tracing_patching_and_hotplug_are_no_finding,
-    quick: linux_6_1 V6_1, linux_7 V7;
-    slow: linux_5_10 V5_10, linux_6_12 V6_12, linux_6_12_rt V6_12_RT);
+    quick: linux_7 V7;
+    slow: linux_5_10 V5_10, linux_6_1 V6_1, linux_6_12 V6_12, linux_6_12_rt V6_12_RT);
 
 /// The second CPU starts late, so that the kernel puts its lock prefixes back while it is watched.
 fn tracing_patching_and_hotplug_are_no_finding(kernel: Kernel) -> Result {

@@ -43,9 +43,15 @@ fn on_xen_the_trace_shows_what_flushing_maps() -> Result {
     let kit = Kit::new()?;
     let dom0 = kit.xen_host(PROGRAM.as_ref())?.boot()?;
     let (_guest, via) = study::on_xen(&dom0, GuestType::Pv)?;
-    dom0.run_long(&format!(
+    let (_study, progress) = dom0.spawn(&format!(
         r#"exoscope overhead {GUEST} --out /tmp/study --rounds 1 --run-time 2s --workloads compress --modes cache,flush,continuous --via "{via}" --reboot "{via} '{REBOOT}'" --json >/tmp/rows"#
     ))?;
+    // The whole study can outlast the lab's patience, but none of its steps does.
+    let mut lines = Vec::new();
+    while !lines.last().is_some_and(|line: &String| line.starts_with("@@exit ")) {
+        lines.extend(progress.until(|_| true)?);
+    }
+    assert_eq!(lines.pop().as_deref(), Some("@@exit 0"), "{lines:#?}");
     let rows = dom0
         .run("cat /tmp/rows")?
         .lines()

@@ -15,8 +15,8 @@ use crate::support::{Outcome, Result, has, on_each_kernel, run};
 pub type Exoscope<'a> = &'a dyn Fn(&str) -> Outcome;
 
 on_each_kernel!(listings_checks_and_evidence,
-    quick: linux_5_10 V5_10, linux_6_12 V6_12, linux_7 V7;
-    slow: linux_6_1 V6_1, linux_6_12_rt V6_12_RT);
+    quick: linux_5_10 V5_10, linux_7 V7;
+    slow: linux_6_1 V6_1, linux_6_12 V6_12, linux_6_12_rt V6_12_RT);
 
 fn listings_checks_and_evidence(kernel: Kernel) -> Result {
     let ram = if [Kernel::V6_1, Kernel::V7].contains(&kernel) { Ram::Private } else { Ram::File };
