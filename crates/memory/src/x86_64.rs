@@ -1,9 +1,11 @@
 //! x86-64 paging, as in volume 3 of Intel's manual.
 
+mod context;
 mod survey;
 
 use std::ops::Range;
 
+pub use self::context::Context;
 pub use self::survey::{LeafTable, Survey};
 use crate::{CHUNK_SIZE, PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr};
 
