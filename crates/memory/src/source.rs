@@ -1,5 +1,6 @@
 //! What a source can do. Each ability is a trait of its own, so none has to answer "unsupported".
 
+use std::ffi::OsString;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ pub struct Source {
     pub name: String,
     /// The guest's UUID, if it has one.
     pub uuid: Option<String>,
+    /// A target that means this very machine, where the user's may come to mean another.
+    pub target: Option<OsString>,
     /// How it is read, for people.
     pub description: String,
     /// Whether its hypervisor delivers interrupts by a callback, and not as the processor would.
@@ -40,6 +43,7 @@ impl Source {
         Self {
             name,
             uuid: None,
+            target: None,
             is_paravirtualized: false,
             description,
             layouts,
@@ -181,6 +185,13 @@ pub struct Refusal {
     pub cause: String,
     /// The next step.
     pub hint: String,
+}
+
+impl Refusal {
+    /// A refusal with its cause and the next step.
+    pub fn new(cause: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { cause: cause.into(), hint: hint.into() }
+    }
 }
 
 /// A source that can hold its guest still.

@@ -9,9 +9,16 @@ pub use self::context::Context;
 pub use self::survey::{LeafTable, Survey};
 use crate::{CHUNK_SIZE, PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr};
 
+/// The one-byte breakpoint.
+pub const INT3: u8 = 0xcc;
+
 const PRESENT: u64 = 1 << 0;
 const WRITABLE: u64 = 1 << 1;
+const USER: u64 = 1 << 2;
+const ACCESSED: u64 = 1 << 5;
+const DIRTY: u64 = 1 << 6;
 const LARGE: u64 = 1 << 7;
+const PROTECTION_KEY: u64 = 0xf << 59;
 const NO_EXECUTE: u64 = 1 << 63;
 /// The address bits of an entry, and of CR3, whose low bits may hold a PCID.
 const FRAME: u64 = 0x000f_ffff_ffff_f000;
@@ -105,6 +112,21 @@ pub enum Residence {
     Noted(u64, u64),
 }
 
+/// Where an address leads, with the rights that all levels of the tables agree on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reach {
+    /// The physical address.
+    pub at: PhysAddr,
+    /// Whether it is user mode's.
+    pub is_user: bool,
+    /// Whether it can be executed.
+    pub is_executable: bool,
+    /// Whether a load depends on no protection key, and would leave the tables as they are.
+    pub loads_plainly: bool,
+    /// Whether a store is allowed, and the same holds.
+    pub stores_plainly: bool,
+}
+
 /// How one aligned 2 MiB of virtual addresses is mapped: a directory entry, real or equivalent.
 #[derive(Clone, Copy)]
 pub(crate) struct Region(u64);
@@ -126,10 +148,7 @@ impl Region {
 
 impl PageTables {
     pub(crate) fn region(self, view: &View<'_>, at: VirtAddr) -> Result<Region, ReadError> {
-        let unused_bits = 64 - span(self.levels as u32 + 1).ilog2();
-        if ((at.0 << unused_bits) as i64 >> unused_bits) as u64 != at.0 {
-            return Err(ReadError::Unmapped(at));
-        }
+        self.ensure_canonical(at)?;
         let mut found = self.root.0;
         for level in (2..=self.levels as u32).rev() {
             found = entry(view, PhysAddr(found & FRAME), at, level)?;
@@ -143,6 +162,37 @@ impl PageTables {
             }
         }
         Ok(Region(found))
+    }
+
+    #[inline]
+    fn ensure_canonical(self, at: VirtAddr) -> Result<(), ReadError> {
+        let unused_bits = 64 - span(self.levels as u32 + 1).ilog2();
+        let is_canonical = ((at.0 << unused_bits) as i64 >> unused_bits) as u64 == at.0;
+        if is_canonical { Ok(()) } else { Err(ReadError::Unmapped(at)) }
+    }
+
+    /// Walks the tables as the processor would, and remembers nothing.
+    pub fn reach(self, view: &View<'_>, at: VirtAddr) -> Result<Reach, ReadError> {
+        self.ensure_canonical(at)?;
+        let (mut found, mut level) = (self.root.0, self.levels as u32);
+        let (mut in_all, mut in_any) = (!0, 0);
+        loop {
+            found = entry(view, PhysAddr(found & FRAME), at, level)?;
+            (in_all, in_any) = (in_all & found, in_any | found);
+            if level == 1 || found & LARGE != 0 {
+                break;
+            }
+            level -= 1;
+        }
+        let within = span(level) - 1;
+        let loads_plainly = level <= 3 && found & (ACCESSED | PROTECTION_KEY) == ACCESSED;
+        Ok(Reach {
+            at: PhysAddr(found & FRAME & !within | at.0 & within),
+            is_user: in_all & USER != 0,
+            is_executable: in_any & NO_EXECUTE == 0,
+            loads_plainly,
+            stores_plainly: loads_plainly && in_all & WRITABLE != 0 && found & DIRTY != 0,
+        })
     }
 
     /// Where the byte at an address is, or why it is nowhere.

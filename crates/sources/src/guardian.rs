@@ -1,10 +1,12 @@
-//! A child process that ends a pause, so that the guest runs on even if this process is killed.
+//! A child process that ends a pause or removes breakpoints, so that the guest runs on even if this
+//! process is killed.
 #![allow(unsafe_code)]
 
 use std::io::{self, Read};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
@@ -33,38 +35,26 @@ impl<F: Fn() -> bool> Guardian<F> {
         kept: Option<RawFd>,
         hint: &'static str,
     ) -> Result<Self, Refusal> {
-        let failed = |error: io::Error| Refusal {
-            cause: format!("cannot start the process that makes sure of its resuming: {error}"),
-            hint: "check the limits on processes and open files".into(),
-        };
-        let (ours, theirs) = UnixStream::pair().map_err(failed)?;
-        let status = Process::myself().and_then(|myself| myself.status());
-        let descriptors = status.map_err(|error| failed(io::Error::other(error)))?.fdsize as RawFd;
-        // SAFETY: zeros are a valid set of signals. The child makes only system calls, and never returns.
-        let pid = unsafe {
-            // The child keeps this mask, so only SIGKILL ends it early.
-            let (mut all, mut before) = mem::zeroed();
-            libc::sigfillset(&mut all);
-            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-            let pid = libc::fork();
-            if pid == 0 {
-                libc::setsid();
-                // A QMP connection that stayed open here would shut every other client out.
-                let socket = theirs.as_raw_fd();
-                for other in (0..descriptors).filter(|&fd| fd != socket && Some(fd) != kept) {
-                    libc::close(other);
-                }
-                let mut byte = 0_u8;
-                libc::read(socket, (&raw mut byte).cast(), 1);
-                byte = resume().into();
-                libc::write(socket, (&raw const byte).cast(), 1);
-                libc::_exit(0);
-            }
-            let pid = if pid < 0 { Err(io::Error::last_os_error()) } else { Ok(pid) };
-            libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-            pid
-        };
-        Ok(Self { child: Some((pid.map_err(failed)?, ours)), resume, hint })
+        // SAFETY: the caller vouches for it.
+        let child = unsafe { fork(|| Some(&resume), kept.as_slice()) }?;
+        Ok(Self { child: Some(child), resume, hint })
+    }
+
+    /// The same, where the child needs things of its own. `prepare` gets them, and returns what the
+    /// child does in the end. `resume` is for when the child has been killed.
+    ///
+    /// # Safety
+    ///
+    /// As above, for `prepare` and its result. They may use the C library's allocator and loader,
+    /// which it keeps sound across a fork.
+    pub unsafe fn start_prepared<G: FnOnce() -> bool>(
+        prepare: impl FnOnce() -> Option<G>,
+        resume: F,
+        kept: &[RawFd],
+        hint: &'static str,
+    ) -> Result<Self, Refusal> {
+        // SAFETY: the caller vouches for it.
+        Ok(Self { child: Some(unsafe { fork(prepare, kept) }?), resume, hint })
     }
 
     /// Ends the child with nothing resumed, since the guest was not paused after all.
@@ -93,6 +83,53 @@ impl<F: Fn() -> bool> Guardian<F> {
         reap(pid);
         if has_resumed { Ok(()) } else { Err("the hypervisor did not resume the guest") }
     }
+}
+
+/// Returns once the child is out of this process's group, and prepared.
+unsafe fn fork<G: FnOnce() -> bool>(
+    prepare: impl FnOnce() -> Option<G>,
+    kept: &[RawFd],
+) -> Result<(libc::pid_t, UnixStream), Refusal> {
+    let failed = |error: io::Error| Refusal {
+        cause: format!("cannot start the process that makes sure of its resuming: {error}"),
+        hint: "check the limits on processes and open files".into(),
+    };
+    let (mut ours, theirs) = UnixStream::pair().map_err(failed)?;
+    let status = Process::myself().and_then(|myself| myself.status());
+    let descriptors = status.map_err(|error| failed(io::Error::other(error)))?.fdsize as RawFd;
+    // SAFETY: zeros are a valid set of signals. The child never returns.
+    let pid = unsafe {
+        // The child keeps this mask, so only SIGKILL ends it early.
+        let (mut all, mut before) = mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let pid = libc::fork();
+        if pid == 0 {
+            libc::setsid();
+            // So that `killall` spares it.
+            libc::prctl(libc::PR_SET_NAME, c"guest-guardian".as_ptr());
+            // A QMP connection that stayed open here would shut every other client out.
+            let socket = theirs.as_raw_fd();
+            for other in (0..descriptors).filter(|fd| *fd != socket && !kept.contains(fd)) {
+                libc::close(other);
+            }
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                let Some(resume) = prepare() else { return };
+                let mut byte = 0_u8;
+                libc::write(socket, (&raw const byte).cast(), 1);
+                libc::read(socket, (&raw mut byte).cast(), 1);
+                byte = resume().into();
+                libc::write(socket, (&raw const byte).cast(), 1);
+            }));
+            libc::_exit(0);
+        }
+        let pid = if pid < 0 { Err(io::Error::last_os_error()) } else { Ok(pid) };
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        pid.map_err(failed)?
+    };
+    drop(theirs);
+    ours.read_exact(&mut [0]).inspect_err(|_| reap(pid)).map_err(failed)?;
+    Ok((pid, ours))
 }
 
 fn reap(pid: libc::pid_t) {

@@ -10,6 +10,7 @@ mod meter;
 mod qemu;
 mod ram;
 mod target;
+mod traps;
 mod xen;
 
 use std::path::PathBuf;
@@ -19,13 +20,20 @@ use exoscope_memory::Source;
 pub use error::{OpenError, OpenErrorKind};
 pub use image::{Context, Plan};
 pub use meter::pages_mapped;
+pub use qemu::{Kind, Stub, StubDoor};
 pub use target::{Vm, open, vms};
-pub use xen::{XenHost, xen_host};
+pub use traps::{Door, Waker};
+pub use xen::{
+    Abilities, Action, Answer, Cause, Claimed, Frame, MAX_READ, Monitor, MonitorDoor, Request,
+    Rights, View, Violation, XenHost, xen_host,
+};
 
 /// A target that has been opened.
 pub struct Opened {
     /// What can be read from it.
     pub source: Source,
+    /// The way to its breakpoints, if it is a live guest.
+    pub door: Option<Door>,
     /// The file that was opened, until its writer has been looked for.
     file: Option<PathBuf>,
 }
@@ -39,6 +47,7 @@ impl Opened {
         let Some(writer) = writer else { return };
         self.source.presence = writer.presence().ok().map(|presence| Box::new(presence) as _);
         self.source.cpu_clocks = qemu::cpu_clocks(&writer);
+        self.door = Some(Door::Qemu(StubDoor::new(&writer, None)));
     }
 }
 

@@ -75,5 +75,5 @@ pub(crate) fn open(path: &Path) -> Result<Opened, OpenError> {
     if !context.vcpus.is_empty() {
         source.registers = Some(Box::new(Saved(context.lasting_vcpus())));
     }
-    Ok(Opened { source, file: Some(path.into()) })
+    Ok(Opened { source, door: None, file: Some(path.into()) })
 }

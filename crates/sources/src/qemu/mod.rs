@@ -9,6 +9,7 @@ mod pause;
 mod process;
 mod qmp;
 mod registers;
+mod stub;
 mod threads;
 
 use std::path::Path;
@@ -20,9 +21,11 @@ use self::monitor::Monitor;
 use self::pause::Stop;
 pub(crate) use self::process::{QemuProcess, exited, processes};
 use self::qmp::Qmp;
+pub use self::stub::{Kind, Stub, StubDoor};
 pub(crate) use self::threads::cpu_clocks;
 use crate::ram::Layout;
-use crate::{OpenError, Opened};
+use crate::traps::unpatch;
+use crate::{Door, OpenError, Opened};
 
 /// How long to wait for a socket that the user named, and for one that is merely worth a try.
 const NAMED_SOCKET_PATIENCE: Duration = Duration::from_secs(3);
@@ -66,10 +69,11 @@ fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<O
     source.uuid = guest.uuid;
     source.presence = Some(Box::new(presence));
     source.cpu_clocks = cpu_clocks(process);
+    let door = StubDoor::new(process, monitor.as_ref().map(|monitor| monitor.0));
     if let Some((socket, _)) = monitor {
         source.registers = Some(Box::new(Monitor::new(socket)));
         source.pause = Some(Box::new(Stop { socket: socket.to_owned(), pid: process.pid() }));
         source.run_state = Some(Box::new(Monitor::new(socket)));
     }
-    Ok(Opened { source, file: None })
+    Ok(Opened { source: unpatch(source, &door.shelf), door: Some(Door::Qemu(door)), file: None })
 }

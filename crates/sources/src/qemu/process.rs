@@ -138,11 +138,35 @@ impl QemuProcess {
         };
         (plain.map(|value| Properties::parse(value, "path")))
             .chain(line.each(&["chardev"], "backend").filter(is_qmp))
-            .filter(|socket| socket.get("server").is_some_and(|server| server != "off"))
-            .filter_map(|socket| {
-                Some(Path::new(&format!("/proc/{}/cwd", self.pid())).join(socket.get("path")?))
-            })
+            .filter_map(|socket| self.listening_path(&socket))
             .collect()
+    }
+
+    /// The path on which the GDB stub of its command line listens.
+    pub(super) fn stub_socket(&self) -> Option<PathBuf> {
+        let socket = match self.command_line.values(&["gdb"]).last()?.split_once(':')? {
+            ("unix", value) => Properties::parse(value, "path"),
+            ("chardev", id) => self
+                .command_line
+                .each(&["chardev"], "backend")
+                .find(|device| device.get("id") == Some(id))?,
+            _ => return None,
+        };
+        self.listening_path(&socket)
+    }
+
+    pub(super) fn has_stub_option(&self) -> bool {
+        self.command_line.values(&["gdb"]).next().is_some()
+    }
+
+    fn listening_path(&self, socket: &Properties) -> Option<PathBuf> {
+        socket.get("server").filter(|&server| server != "off")?;
+        Some(Path::new(&format!("/proc/{}/cwd", self.pid())).join(socket.get("path")?))
+    }
+
+    /// With its id, this tells it from every other process since the host booted.
+    pub(super) fn start_ticks(&self) -> u64 {
+        self.process.stat().map_or(0, |stat| stat.starttime)
     }
 
     pub fn presence(&self) -> Result<Running, OpenError> {

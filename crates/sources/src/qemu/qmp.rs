@@ -1,12 +1,18 @@
 //! A brief QMP connection. A socket serves one client at a time, and others need theirs.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, IoSlice, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use rustix::cmsg_space;
 use rustix::net::sockopt::socket_peercred;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
+use rustix::net::{
+    AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
+    SocketFlags, SocketType, connect, sendmsg, socket_with,
+};
 use serde_json::{Value, json};
 
 use crate::OpenError;
@@ -42,7 +48,8 @@ impl Qmp {
     /// Connects, and waits `patience` for the greeting. Nothing is sent to a peer that gives none.
     pub fn connect(path: &Path, patience: Duration) -> Result<Self, OpenError> {
         let deadline = Instant::now() + patience;
-        let socket = dial(path, patience).map_err(failure)?;
+        let socket = unconnected().map_err(failure)?;
+        connect_within(&socket, path, patience).map_err(failure)?;
         let mut qmp = Self { stream: BufReader::new(TimedStream { socket, deadline }) };
         if qmp.receive()?.get("QMP").is_none() {
             return Err(not_qmp());
@@ -60,6 +67,23 @@ impl Qmp {
     pub fn execute(&mut self, command: &str, arguments: Value) -> Result<Value, OpenError> {
         let request = format!("{}\n", json!({"execute": command, "arguments": arguments}));
         self.stream.get_mut().socket.write_all(request.as_bytes()).map_err(failure)?;
+        self.outcome(command)
+    }
+
+    /// Hands QEMU a descriptor, which later commands know by this name.
+    pub fn give(&mut self, name: &str, descriptor: BorrowedFd<'_>) -> Result<(), OpenError> {
+        let request = json!({"execute": "getfd", "arguments": {"fdname": name}}).to_string();
+        let (descriptors, mut room) =
+            ([descriptor], [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))]);
+        let mut control = SendAncillaryBuffer::new(&mut room);
+        control.push(SendAncillaryMessage::ScmRights(&descriptors));
+        let (socket, text) = (&self.stream.get_ref().socket, [IoSlice::new(request.as_bytes())]);
+        sendmsg(socket, &text, &mut control, SendFlags::NOSIGNAL)
+            .map_err(|error| failure(error.into()))?;
+        self.outcome("getfd").map(drop)
+    }
+
+    fn outcome(&mut self, command: &str) -> Result<Value, OpenError> {
         loop {
             let mut message = self.receive()?;
             if let Some(result) = message.get_mut("return") {
@@ -97,17 +121,18 @@ impl Qmp {
     }
 }
 
+pub(super) fn unconnected() -> io::Result<UnixStream> {
+    Ok(socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?.into())
+}
+
 /// Connecting blocks while the listener's backlog is full, but heeds the timeout for writes.
-fn dial(path: &Path, patience: Duration) -> io::Result<UnixStream> {
-    let socket = UnixStream::from(socket_with(
-        AddressFamily::UNIX,
-        SocketType::STREAM,
-        SocketFlags::CLOEXEC,
-        None,
-    )?);
+pub(super) fn connect_within(
+    socket: &UnixStream,
+    path: &Path,
+    patience: Duration,
+) -> io::Result<()> {
     socket.set_write_timeout(Some(patience))?;
-    connect(&socket, &SocketAddrUnix::new(path)?)?;
-    Ok(socket)
+    Ok(connect(socket, &SocketAddrUnix::new(path)?)?)
 }
 
 fn not_qmp() -> OpenError {

@@ -12,7 +12,7 @@ use exoscope_memory::Run;
 use super::library::{Connection, Library};
 use crate::OpenError;
 
-const HYPERCALL_MEMORY: c_uint = 12;
+pub(super) const HYPERCALL_MEMORY: c_uint = 12;
 const MAXIMUM_RAM_PAGE: u64 = 2;
 const MAXIMUM_GPFN: u64 = 14;
 const GET_POD_TARGET: u64 = 17;
@@ -45,7 +45,8 @@ pub(super) struct DomainInfo {
     flags: u32,
     /// How many pages it owns, with any that it gave back and that are still mapped.
     pub pages: u64,
-    other_counts: [u64; 5],
+    pub page_limit: u64,
+    other_counts: [u64; 4],
     cpu_time: u64,
     online_vcpus: u32,
     last_vcpu: u32,
@@ -127,7 +128,7 @@ impl Control {
         let library = Library::load("libxencall.so.1")?;
         // SAFETY: the types are those of `xencall.h`.
         unsafe {
-            let connection = library.connect("xencall_open")?;
+            let connection = library.connect("xencall_open", "xen-privcmd")?;
             let descriptor: unsafe extern "C" fn(Connection) -> c_int =
                 library.function("xencall_fd")?;
             Ok(Self {
@@ -156,18 +157,30 @@ impl Control {
 
     /// Whether a domain has more frames that Xen backs on demand than Xen has pages left for.
     pub fn is_overcommitted(&self, domain: u16) -> bool {
-        // SAFETY: the buffer holds the structure that this call takes.
-        let target = self.with_buffer(size_of::<PodTarget>(), |target: *mut PodTarget| unsafe {
-            target.write(PodTarget { domain, ..PodTarget::default() });
-            let status = (self.call_with_two)(
-                self.connection,
-                HYPERCALL_MEMORY,
-                GET_POD_TARGET,
-                target as u64,
-            );
-            Ok((status >= 0).then(|| target.read()))
-        });
-        target.ok().flatten().is_some_and(|target| target.unbacked_frames > target.pages_in_reserve)
+        let body = |_| PodTarget { domain, ..PodTarget::default() };
+        // SAFETY: this is the structure that the call takes.
+        let target = unsafe { self.hypercall(HYPERCALL_MEMORY, GET_POD_TARGET, body) };
+        target.is_ok_and(|(_, target)| target.unbacked_frames > target.pages_in_reserve)
+    }
+
+    /// Makes a hypercall that takes a command and a structure, which is told where it will lie.
+    /// Returns the call's value, and the structure as Xen left it.
+    ///
+    /// # Safety
+    ///
+    /// The structure must be this command's and name no other memory. Any bytes must be a `T`.
+    pub unsafe fn hypercall<T>(
+        &self,
+        call: c_uint,
+        command: u64,
+        body: impl FnOnce(*mut T) -> T,
+    ) -> io::Result<(u64, T)> {
+        // SAFETY: the buffer holds a `T`, and the caller vouches for the rest.
+        self.with_buffer(size_of::<T>(), |buffer: *mut T| unsafe {
+            buffer.write(body(buffer));
+            let value = (self.call_with_two)(self.connection, call, command, buffer as u64);
+            Ok((u64::try_from(value).map_err(|_| io::Error::last_os_error())?, buffer.read()))
+        })
     }
 
     /// The highest frame that a domain can have. Those of a PV guest are the machine's.

@@ -1,5 +1,5 @@
-//! Read-only mappings of another domain's frames. A writable one would crash a PV guest, since such
-//! a page can no longer become a page table.
+//! Mappings of another domain's frames. Only breakpoints use writable ones, which would crash a PV
+//! guest, since such a page can no longer become a page table.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -43,7 +43,7 @@ impl Foreign {
             Ok(Self {
                 map: library.function("xenforeignmemory_map")?,
                 unmap: library.function("xenforeignmemory_unmap")?,
-                connection: library.connect("xenforeignmemory_open")?,
+                connection: library.connect("xenforeignmemory_open", "xen-privcmd")?,
             })
         }
     }
@@ -54,6 +54,15 @@ impl Foreign {
     }
 
     pub fn map(&'static self, domain: u16, frames: &[u64]) -> io::Result<ForeignMapping> {
+        self.map_with(libc::PROT_READ, domain, frames)
+    }
+
+    pub fn map_with(
+        &'static self,
+        protection: c_int,
+        domain: u16,
+        frames: &[u64],
+    ) -> io::Result<ForeignMapping> {
         let mut errors = vec![0; frames.len()];
         // SAFETY: both arrays have the length that is given.
         let start = unsafe {
@@ -61,7 +70,7 @@ impl Foreign {
             (self.map)(
                 self.connection,
                 domain.into(),
-                libc::PROT_READ,
+                protection,
                 count,
                 frames,
                 errors.as_mut_ptr(),

@@ -12,7 +12,7 @@ use crate::OpenError;
 const DOM0: u64 = 1 << 11;
 
 /// Each release's `XEN_DOMCTL_INTERFACE_VERSION`. Before adding one, compare its headers with the
-/// structures in `control.rs`, `vcpu.rs` and `bulk.rs`.
+/// structures in `control.rs`, `vcpu.rs`, `bulk.rs` and `monitor`.
 const INTERFACES: [(&str, u32); 7] = [
     ("4.16", 0x14),
     ("4.17", 0x15),
@@ -57,7 +57,8 @@ impl Xen {
         }
     }
 
-    fn connect() -> Result<Self, OpenError> {
+    /// Makes a connection of its own, as the child of a fork needs.
+    pub fn connect() -> Result<Self, OpenError> {
         let version = ensure_dom0()?;
         let Some(&(_, interface)) = INTERFACES.iter().find(|(known, _)| *known == version) else {
             let [(oldest, _), .., (newest, _)] = INTERFACES;

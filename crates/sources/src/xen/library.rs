@@ -14,12 +14,12 @@ pub(super) struct Library {
     file: &'static str,
 }
 
-/// What a library's `open` gave. It is never closed, and the libraries let threads share it.
+/// What a library's `open` gave. The libraries let threads share it.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(super) struct Connection(NonNull<c_void>);
 
-// SAFETY: libxencall locks its buffers, and libxenforeignmemory keeps only a descriptor.
+// SAFETY: libxencall locks its buffers, and the others keep only a descriptor.
 unsafe impl Send for Connection {}
 // SAFETY: as above.
 unsafe impl Sync for Connection {}
@@ -58,11 +58,11 @@ impl Library {
     /// # Safety
     ///
     /// The function must take a logger and flags, and return a handle.
-    pub unsafe fn connect(&self, open: &str) -> Result<Connection, OpenError> {
+    pub unsafe fn connect(&self, open: &str, driver: &str) -> Result<Connection, OpenError> {
         type Open = unsafe extern "C" fn(*const Logger, c_uint) -> Option<Connection>;
         // SAFETY: the caller vouches for the type, and the libraries only read the logger.
         unsafe { self.function::<Open>(open)?(&SILENT, 0) }.ok_or_else(|| {
-            refused("Xen's privileged device", "load its driver: modprobe xen-privcmd")
+            refused("Xen's privileged device", &format!("load its driver: modprobe {driver}"))
         })
     }
 }

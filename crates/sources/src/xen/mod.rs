@@ -11,6 +11,7 @@ mod foreign;
 mod host;
 mod leases;
 mod library;
+mod monitor;
 mod pause;
 mod ram;
 mod store;
@@ -24,9 +25,11 @@ use self::domain::{Domain, Handle};
 use self::host::Xen;
 pub(crate) use self::host::is_dom0;
 pub use self::host::{XenHost, xen_host};
+pub use self::monitor::*;
 use self::ram::ForeignRam;
 use self::store::Entry;
-use crate::{OpenError, Opened, Vm};
+use crate::traps::unpatch;
+use crate::{Door, OpenError, Opened, Vm};
 
 pub(crate) fn vms() -> Result<Vec<Vm>, OpenError> {
     host::ensure_dom0()?;
@@ -56,7 +59,7 @@ pub(crate) fn open(name: &str) -> Result<Option<Opened>, OpenError> {
         None => store::guests()?.into_iter().find(|entry| vm(entry).answers_to(name)),
         by_id => by_id,
     };
-    entry.map(|entry| Ok(Opened { source: source(xen, entry)?, file: None })).transpose()
+    entry.map(|entry| open_entry(xen, entry)).transpose()
 }
 
 pub(crate) fn no_such_domain() -> OpenError {
@@ -66,12 +69,14 @@ pub(crate) fn no_such_domain() -> OpenError {
     )
 }
 
-fn source(xen: &'static Xen, entry: Entry) -> Result<Source, OpenError> {
+fn open_entry(xen: &'static Xen, entry: Entry) -> Result<Opened, OpenError> {
     let domain = Arc::new(Domain::open(xen, entry.id)?);
     let kind = entry.kind.as_deref().map(|kind| format!(", {kind}")).unwrap_or_default();
     let description = format!("Xen {} (domain {}){kind}", xen.version, entry.id);
     let memory = Box::new(ForeignRam::new(domain.clone())?);
-    Ok(Source {
+    let door = MonitorDoor(domain.clone());
+    let source = Source {
+        target: Some(format!("xen:{}", entry.id).into()),
         uuid: entry.uuid.clone(),
         is_paravirtualized: domain.info().is_paravirtualized(),
         registers: Some(Box::new(Handle(domain.clone()))),
@@ -82,7 +87,8 @@ fn source(xen: &'static Xen, entry: Entry) -> Result<Source, OpenError> {
         presence: Some(Box::new(Handle(domain.clone()))),
         succession: Some(Box::new(Heir { domain, entry: entry.clone() })),
         ..Source::new(entry.name, description, vec![memory])
-    })
+    };
+    Ok(Opened { source: unpatch(source, &door.shelf()), door: Some(Door::Xen(door)), file: None })
 }
 
 /// Finds the domain that takes the place of one that has ended.
@@ -104,6 +110,7 @@ impl Succession for Heir {
                 && entry.started.is_none_or(|time| time >= self.domain.ran_at())
         };
         let heir = guests.iter().find(has_uuid).or_else(|| guests.iter().find(took_name))?;
-        source(self.domain.xen, heir.clone()).ok().filter(|source| source.check_presence().is_ok())
+        let source = open_entry(self.domain.xen, heir.clone()).ok()?.source;
+        source.check_presence().is_ok().then_some(source)
     }
 }

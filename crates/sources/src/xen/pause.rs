@@ -6,8 +6,8 @@ use exoscope_memory::{Pause, Paused, Refusal};
 use super::domain::{Domain, Handle};
 use crate::guardian::Guardian;
 
-const PAUSE_DOMAIN: u32 = 3;
-const UNPAUSE_DOMAIN: u32 = 4;
+pub(super) const PAUSE_DOMAIN: u32 = 3;
+pub(super) const UNPAUSE_DOMAIN: u32 = 4;
 const BY_HAND: &str = "`xl unpause` resumes it";
 
 impl Pause for Handle {

@@ -1,0 +1,192 @@
+//! Shows a guest's memory as the guest itself sees it: without the `int3` bytes of a tracer.
+//!
+//! Only an `int3` at an address in the tracer's record is replaced, and by the byte that the guest
+//! last put there. So no other change is masked.
+#![allow(unsafe_code)]
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::fs;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use exoscope_memory::x86_64::INT3;
+use exoscope_memory::{
+    Access, BatchedMemory, BulkMemory, CHUNK_SIZE, Chunk, MappedMemory, PAGE_SIZE, Page,
+    PagedMemory, PhysAddr, PhysicalMemory, Piece, ReadError, Refusal, SinglePages, Source,
+    SourceLost,
+};
+
+use super::record::Shelf;
+
+/// A finding takes longer than this to confirm.
+const RECORD_HOLDS: Duration = Duration::from_millis(40);
+/// A longer read may become a baseline, so the record is read again after it.
+const SMALL_READ: usize = 512;
+
+struct Unpatched<M: ?Sized> {
+    memory: Box<M>,
+    patches: Patches,
+}
+
+struct Patches {
+    shelf: Shelf,
+    originals: RefCell<BTreeMap<u64, u8>>,
+    /// The inode and the time of the file that they came from.
+    edition: Cell<Option<(u64, i64, i64)>>,
+    asked_at: Cell<Instant>,
+}
+
+/// Has a live guest's memory read through its record.
+pub(crate) fn unpatch(mut source: Source, shelf: &Shelf) -> Source {
+    let wrap = |memory| Box::new(Unpatched::<dyn PhysicalMemory>::new(memory, shelf)) as _;
+    source.layouts = source.layouts.into_iter().map(wrap).collect();
+    source.bulk = source.bulk.map(|bulk| Box::new(Unpatched::new(bulk, shelf)) as _);
+    source
+}
+
+impl<M: ?Sized> Unpatched<M> {
+    fn new(memory: Box<M>, shelf: &Shelf) -> Self {
+        let patches = Patches {
+            shelf: shelf.clone(),
+            originals: RefCell::default(),
+            edition: Cell::new(None),
+            asked_at: Cell::new(Instant::now()),
+        };
+        patches.refresh();
+        Self { memory, patches }
+    }
+}
+
+impl Patches {
+    fn refresh(&self) {
+        let file = fs::metadata(&self.shelf.path).ok();
+        let edition = file.map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
+        if self.edition.replace(edition) != edition {
+            let record = self.shelf.load().ok().flatten();
+            self.originals.replace(record.unwrap_or_default().patches);
+        }
+    }
+
+    /// Whether any lies in the aligned block of this size that holds an address.
+    fn touch(&self, at: PhysAddr, size: u64) -> bool {
+        let start = at.0 - at.0 % size;
+        self.originals.borrow().range(start..=start + (size - 1)).next().is_some()
+    }
+
+    fn undo_in(&self, at: PhysAddr, bytes: &mut [u8]) {
+        let range = at.0..at.0.saturating_add(bytes.len() as u64);
+        for (address, &original) in self.originals.borrow().range(range) {
+            let byte = &mut bytes[(address - at.0) as usize];
+            if *byte == INT3 {
+                *byte = original;
+            }
+        }
+    }
+
+    /// A patch may have come or gone while the bytes were read.
+    fn undo_in_long(&self, at: PhysAddr, bytes: &mut [u8]) {
+        self.undo_in(at, bytes);
+        self.refresh();
+        self.undo_in(at, bytes);
+    }
+}
+
+impl PhysicalMemory for Unpatched<dyn PhysicalMemory> {
+    fn ranges(&self) -> Vec<Range<PhysAddr>> {
+        self.memory.ranges()
+    }
+
+    fn size(&self) -> u64 {
+        self.memory.size()
+    }
+
+    fn populated(&self, within: Range<PhysAddr>) -> Vec<Range<PhysAddr>> {
+        self.memory.populated(within)
+    }
+
+    fn read(&self, at: PhysAddr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.memory.read(at, into)?;
+        if into.len() > SMALL_READ {
+            self.patches.undo_in_long(at, into);
+        } else {
+            self.patches.undo_in(at, into);
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> Access<'_> {
+        let now = Instant::now();
+        if now - self.patches.asked_at.get() >= RECORD_HOLDS {
+            self.patches.asked_at.set(now);
+            self.patches.refresh();
+        }
+        match self.memory.access() {
+            access if self.patches.originals.borrow().is_empty() => access,
+            Access::Mapped(_) => Access::Mapped(self),
+            Access::Paged(_) => Access::Paged(self),
+            Access::Batched(_) => Access::Batched(self),
+        }
+    }
+
+    fn health(&self) -> Result<(), SourceLost> {
+        self.memory.health()
+    }
+
+    fn single_pages(&self) -> Option<Box<dyn SinglePages>> {
+        self.memory.single_pages()
+    }
+}
+
+// What has a patch is not lent, and so is copied by `read`.
+impl MappedMemory for Unpatched<dyn PhysicalMemory> {
+    fn chunk(&self, start: PhysAddr) -> Option<Chunk<'_>> {
+        let Access::Mapped(memory) = self.memory.access() else { return None };
+        memory.chunk(start).filter(|_| !self.patches.touch(start, CHUNK_SIZE))
+    }
+}
+
+// SAFETY: holds and pages are those of the memory beneath.
+unsafe impl PagedMemory for Unpatched<dyn PhysicalMemory> {
+    fn hold(&self) {
+        if let Access::Paged(memory) = self.memory.access() {
+            memory.hold();
+        }
+    }
+
+    unsafe fn release(&self) {
+        if let Access::Paged(memory) = self.memory.access() {
+            // SAFETY: the caller vouches for it.
+            unsafe { memory.release() };
+        }
+    }
+
+    fn page(&self, at: PhysAddr) -> Option<Page<'_>> {
+        let Access::Paged(memory) = self.memory.access() else { return None };
+        memory.page(at).filter(|_| !self.patches.touch(at, PAGE_SIZE))
+    }
+}
+
+impl BatchedMemory for Unpatched<dyn PhysicalMemory> {
+    fn read_batch(&self, pieces: &[Piece], mut into: &mut [u8]) -> usize {
+        let Access::Batched(memory) = self.memory.access() else { return 0 };
+        let count = memory.read_batch(pieces, into);
+        for piece in &pieces[..count] {
+            let (part, rest) = into.split_at_mut(piece.len);
+            self.patches.undo_in(piece.at, part);
+            into = rest;
+        }
+        count
+    }
+}
+
+impl BulkMemory for Unpatched<dyn BulkMemory> {
+    fn survey(&self) -> Result<Vec<Range<PhysAddr>>, Refusal> {
+        self.memory.survey()
+    }
+
+    fn copy(&self, at: PhysAddr, into: &mut [u8]) -> Result<u64, SourceLost> {
+        self.memory.copy(at, into).inspect(|_| self.patches.undo_in_long(at, into))
+    }
+}
