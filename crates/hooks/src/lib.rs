@@ -2,3 +2,5 @@
 //!
 //! This crate knows nothing of output. It is internal to exoscope, and its interface may change in
 //! any release.
+
+pub mod skip;
