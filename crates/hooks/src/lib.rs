@@ -3,4 +3,5 @@
 //! This crate knows nothing of output. It is internal to exoscope, and its interface may change in
 //! any release.
 
+pub mod calls;
 pub mod skip;
