@@ -2,3 +2,6 @@
 //!
 //! This crate knows nothing of output. It is internal to exoscope, and its interface may change in
 //! any release.
+
+pub mod calls;
+pub mod skip;
