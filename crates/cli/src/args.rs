@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Parser, Subcommand};
 use clap_complete::Shell;
 
+use crate::breakpoint_args::BreakpointArgs;
 use crate::check_args::CheckArgs;
 
 const AFTER_HELP: &str = "\
@@ -55,6 +56,8 @@ pub enum Command {
     Check(Check),
     /// Report processes, modules and findings as they appear, until stopped
     Watch(Watch),
+    /// Report a guest's system calls as they happen, with breakpoints that it cannot read
+    Trace(crate::commands::trace::Args),
     /// Print a guest's kernel log
     Dmesg(Target),
     /// Write a guest's memory to an image that Volatility 3 opens, with a manifest
@@ -118,6 +121,7 @@ pub struct Check {
 }
 
 #[derive(clap::Args)]
+#[command(mut_group("BreakpointArgs", |group| group.requires("exact")))]
 pub struct Watch {
     /// Guests' names, qmp:SOCKET, libvirt:NAME, xen:NAME, pid:N, or paths [default: every running guest]
     #[arg(value_name = "TARGET", value_hint = clap::ValueHint::FilePath)]
@@ -141,6 +145,13 @@ pub struct Watch {
     /// Check registers on Xen too, where reading them pauses each vCPU for a moment
     #[arg(long)]
     pub registers: bool,
+
+    /// Set breakpoints, so as to report every exec, exit and module load, however brief
+    #[arg(long)]
+    pub exact: bool,
+
+    #[command(flatten)]
+    pub breakpoints: BreakpointArgs,
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {

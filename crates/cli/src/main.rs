@@ -1,10 +1,12 @@
 //! The `exoscope` command.
 
 mod args;
+mod breakpoint_args;
 mod check_args;
 mod commands;
 mod failure;
 mod output;
+mod stop;
 
 use std::process::ExitCode;
 
@@ -32,6 +34,7 @@ fn run(command: Command, format: Format) -> Result<Status, Failure> {
         Command::Hooks(target) => commands::hooks::run(&target, format),
         Command::Check(args) => commands::check::run(&args, format),
         Command::Watch(args) => commands::watch::run(&args, format),
+        Command::Trace(args) => commands::trace::run(&args, format),
         Command::Dmesg(target) => commands::dmesg::run(&target, format),
         Command::Dump(args) => commands::dump::run(&args, format),
         Command::Extract(args) => commands::extract::run(&args, format),

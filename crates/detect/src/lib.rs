@@ -24,4 +24,4 @@ pub use hook::Hook;
 pub use inspect::{Report, inspect};
 pub use name::CheckName;
 pub use options::CheckOptions;
-pub use watcher::{WatchError, Watcher};
+pub use watcher::{Feed, WatchError, Watcher};

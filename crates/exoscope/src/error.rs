@@ -1,7 +1,9 @@
 use std::fmt;
 
 use exoscope_detect::WatchError;
+use exoscope_hooks::Fault;
 use exoscope_linux::{AttachError, GuestText, LookError, Missing, Unreadable, WrongKernel};
+use exoscope_memory::Refusal;
 use exoscope_sources::{OpenError, OpenErrorKind};
 
 /// The result of reading a guest.
@@ -12,6 +14,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     target: GuestText,
     problem: Problem,
+    /// What could not be done, where its class does not say.
+    verb: Option<&'static str>,
 }
 
 /// The class of an [`Error`].
@@ -32,7 +36,7 @@ pub enum ErrorKind {
     Gone,
     /// A file could not be written: its name is taken, there is no room, or the host refused.
     Unwritable,
-    /// The hypervisor would not pause, resume or map the guest.
+    /// The hypervisor would not pause, resume or map the guest, or cannot give it such a breakpoint.
     Refused,
     /// The caller asked for the work to stop.
     Interrupted,
@@ -76,7 +80,13 @@ impl fmt::Display for Error {
             ErrorKind::WrongKernel => "check",
             _ => "read",
         };
-        write!(f, "cannot {verb} \"{}\": {}", self.target, self.problem.cause)
+        write!(
+            f,
+            "cannot {} \"{}\": {}",
+            self.verb.unwrap_or(verb),
+            self.target,
+            self.problem.cause
+        )
     }
 }
 
@@ -96,8 +106,29 @@ impl Problem {
     }
 
     pub fn at(self, target: &GuestText) -> Error {
-        Error { target: target.clone(), problem: self }
+        Error { target: target.clone(), problem: self, verb: None }
     }
+}
+
+/// The error for what went wrong with breakpoints.
+pub(crate) fn untraceable(fault: impl Into<Fault>, target: &GuestText) -> Error {
+    // Both may quote a name, a path or a peer.
+    let quoting = |kind, Refusal { cause, hint }| {
+        let [cause, hint] = [cause, hint].map(|text| GuestText::from(text.as_str()).to_string());
+        Problem { kind, cause, hint }
+    };
+    let problem = match fault.into() {
+        Fault::NotFound(refusal) => quoting(ErrorKind::NotFound, refusal),
+        Fault::Refused(refusal) => quoting(ErrorKind::Refused, refusal),
+        Fault::Unreadable(error) => error.into(),
+        Fault::Look(error) => error.into(),
+        Fault::Leaving => Problem::new(
+            ErrorKind::Gone,
+            "it is being saved, moved or restarted, so it can have no breakpoints",
+            "attach again once it runs",
+        ),
+    };
+    Error { verb: Some("trace"), ..problem.at(target) }
 }
 
 impl From<OpenError> for Problem {

@@ -142,7 +142,7 @@ impl Guest {
     }
 }
 
-fn find_kernel(source: &Source) -> std::result::Result<Kernel, Problem> {
+pub(crate) fn find_kernel(source: &Source) -> std::result::Result<Kernel, Problem> {
     let mut kernel = attach(source, Search::Thorough)?;
     kernel.warnings.extend(doubt_of_life(source, &kernel));
     Ok(kernel)

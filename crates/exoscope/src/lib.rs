@@ -18,11 +18,14 @@
 //! On Xen, opening a guest pauses each vCPU for a moment, to read its registers.
 //!
 //! Every answer is read afresh, so there is no cache to flush. [`Watch`] follows a guest over time.
+//! [`Trace`] and [`Breakpoints`] stop it at calls, and are all that changes it.
 //!
 //! The first file that is mapped installs a handler for SIGBUS, so that a file which shrinks is an
 //! error. Faults elsewhere go to the handler that was there before. Each open Xen guest has a thread,
 //! which releases its memory when it dies.
 
+mod armed;
+mod breakpoints;
 mod draft;
 mod dump;
 mod error;
@@ -36,18 +39,23 @@ mod listing;
 mod log;
 mod maps;
 mod sockets;
+mod trace;
 mod watch;
 mod xen;
 
+pub use breakpoints::Breakpoints;
 pub use dump::*;
 pub use error::{Error, ErrorKind, Result};
 pub use exoscope_detect::{
     AllowList, AllowListError, CheckName, CheckOptions, Event, Fact, Finding, Hook, Report,
     Severity,
 };
+pub use exoscope_hooks::{
+    Argument, Breakpoint, BreakpointOptions, Call, Filter, Hiding, Hit, Method, Setup, Site, Value,
+};
 pub use exoscope_linux::{
-    Endpoint, FileKind, GuestText, KernelFile, KernelFileError, Mechanism, Module, ModuleState,
-    Process, ProcessName, ProcessState, Protocol, Socket, SocketState,
+    Caller, Endpoint, FileKind, GuestText, KernelFile, KernelFileError, Mechanism, Module,
+    ModuleState, Process, ProcessName, ProcessState, Protocol, Socket, SocketState,
 };
 pub use exoscope_sources::{Vm, vms};
 pub use extract::{Exhibit, Extraction, Part};
@@ -58,5 +66,6 @@ pub use listing::Listing;
 pub use log::*;
 pub use maps::Mapping;
 pub use sockets::HeldSocket;
+pub use trace::{Trace, TraceEvent, TraceOptions};
 pub use watch::{Watch, WatchOptions};
 pub use xen::{Xen, xen};

@@ -2,10 +2,13 @@ use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
 use exoscope_detect::{CheckOptions, Event, Watcher};
+use exoscope_hooks::Happenings;
 use exoscope_linux::GuestText;
+use exoscope_memory::Source;
 
+use crate::armed::{Armed, Start};
 use crate::error::Problem;
-use crate::{Result, guest};
+use crate::{BreakpointOptions, Result, Setup, breakpoints, guest};
 
 /// How to watch. Start from the default and change fields.
 #[derive(Clone, Debug)]
@@ -18,6 +21,8 @@ pub struct WatchOptions {
     pub boot_timeout: Duration,
     /// Which checks run, and what they accept.
     pub checks: CheckOptions,
+    /// With this, breakpoints catch every exec, exit and module load, however brief.
+    pub exact: Option<BreakpointOptions>,
 }
 
 impl Default for WatchOptions {
@@ -26,6 +31,7 @@ impl Default for WatchOptions {
             interval: Duration::from_millis(50),
             boot_timeout: Duration::from_secs(60),
             checks: CheckOptions::default(),
+            exact: None,
         }
     }
 }
@@ -53,17 +59,63 @@ pub struct Watch {
     watcher: Watcher,
     interval: Duration,
     due: Instant,
+    armed: Option<Armed>,
+    happenings: Option<Happenings>,
 }
 
 impl Watch {
     /// Opens a target. Its guest need not have booted yet.
     pub fn open(target: impl AsRef<OsStr>, options: &WatchOptions) -> Result<Self> {
-        let (mut opened, name) = guest::open(target.as_ref())?;
-        opened.find_writer();
+        let Some(exact) = &options.exact else {
+            let (mut opened, name) = guest::open(target.as_ref())?;
+            opened.find_writer();
+            return Ok(Self::new(opened.source, name, options));
+        };
+        let happenings = Happenings::default();
+        let feeder = happenings.clone();
+        let start = Box::new(move |subject, options: &_| feeder.catch(subject, options));
+        Ok(Self {
+            happenings: Some(happenings),
+            ..Self::with_breakpoints(target.as_ref(), options, exact, start)?
+        })
+    }
+
+    /// One that has `start` set breakpoints in each boot.
+    pub(crate) fn with_breakpoints(
+        target: &OsStr,
+        options: &WatchOptions,
+        breakpoints: &BreakpointOptions,
+        start: Start,
+    ) -> Result<Self> {
+        let (source, _, name) = breakpoints::open(target, breakpoints)?;
+        Ok(Self {
+            armed: Some(Armed::new(target.into(), breakpoints.clone(), start)),
+            ..Self::new(source, name, options)
+        })
+    }
+
+    fn new(source: Source, target: GuestText, options: &WatchOptions) -> Self {
         let interval = options.interval.min(LONGEST_INTERVAL);
-        let watcher =
-            Watcher::new(opened.source, interval, options.boot_timeout, options.checks.clone());
-        Ok(Self { target: name, watcher, interval, due: Instant::now() })
+        let watcher = Watcher::new(source, interval, options.boot_timeout, options.checks.clone());
+        Self { target, watcher, interval, due: Instant::now(), armed: None, happenings: None }
+    }
+
+    /// How its breakpoints are set, while it has any.
+    pub fn setup(&self) -> Option<&Setup> {
+        self.armed.as_ref()?.setup()
+    }
+
+    /// Removes its breakpoints, and returns what they have caught since the last sweep. Dropping it
+    /// removes them too, but cannot say if that failed.
+    pub fn remove_breakpoints(&mut self) -> Result<Vec<Event>> {
+        let Some(mut armed) = self.armed.take() else { return Ok(Vec::new()) };
+        armed.stop()?;
+        if self.happenings.take().is_none() {
+            return Ok(Vec::new());
+        }
+        let events = self.sweep();
+        self.watcher.set_feed(None);
+        events
     }
 
     /// The hypervisor's name for the guest, or the image's path.
@@ -88,6 +140,11 @@ impl Watch {
         self.due = (self.due + self.interval).clamp(now, now + self.interval);
         let mut events = Vec::new();
         self.watcher.sweep(&mut events).map_err(|error| Problem::from(error).at(&self.target))?;
+        if let Some(armed) = &mut self.armed {
+            armed.follow(self.watcher.source(), &mut events).inspect_err(|_| self.watcher.end())?;
+            let feed = self.happenings.clone().filter(|_| armed.setup().is_some());
+            self.watcher.set_feed(feed.map(|happenings| Box::new(move || happenings.take()) as _));
+        }
         Ok(events)
     }
 }

@@ -3,5 +3,29 @@
 //! This crate knows nothing of output. It is internal to exoscope, and its interface may change in
 //! any release.
 
-pub mod calls;
-pub mod skip;
+mod backend;
+mod callbacks;
+mod calls;
+mod code;
+mod error;
+mod exact;
+mod options;
+mod qemu;
+mod runner;
+mod sight;
+mod site;
+mod skip;
+mod trace;
+mod traps;
+mod xen;
+
+pub use callbacks::{Breakpoint, Callbacks};
+pub use calls::{Argument, Value};
+pub use error::Fault;
+pub use exact::Happenings;
+pub use options::{BreakpointOptions, Hiding, Method};
+pub use runner::{Session, Subject};
+pub use sight::Hit;
+pub use site::Site;
+pub use trace::{Call, Filter, Tracer};
+pub use traps::{Setup, vet_host};

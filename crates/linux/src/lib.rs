@@ -9,6 +9,7 @@ mod clock;
 mod code;
 mod error;
 mod fs;
+mod happening;
 mod helpers;
 mod hooks;
 mod kallsyms;
@@ -39,6 +40,7 @@ pub use error::{AttachError, LookError, Missing, Unreadable};
 pub use fs::{
     Dentry, File, FileKind, Files, Inode, Mount, Mounts, NameCache, OpenFile, PageCache, Place,
 };
+pub use happening::Happening;
 pub use helpers::Helper;
 pub use hooks::{Attachment, Attachments, BpfProgram, Handler, HookSite, Mechanism};
 pub use kallsyms::{Symbol, Symbols};
@@ -59,7 +61,7 @@ pub use sockets::{Endpoint, Protocol, Socket, SocketState, Sockets};
 pub use spaces::{Content, Outline, Region, Space, Spaces};
 pub use system::Phase;
 pub use tasks::{
-    Activity, Bearer, Census, Credentials, CredentialsReader, Holdings, Motion, Process,
+    Activity, Bearer, Caller, Census, Credentials, CredentialsReader, Holdings, Motion, Process,
     ProcessName, ProcessState, ProcessTable, Sighting, TaskId, Tasks,
 };
 pub use text::GuestText;

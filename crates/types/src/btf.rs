@@ -18,7 +18,9 @@ pub(crate) mod kind {
     pub const UNION: u8 = 5;
     pub const ENUM: u8 = 6;
     pub const TYPEDEF: u8 = 8;
+    pub const CONST: u8 = 10;
     pub const RESTRICT: u8 = 11;
+    pub const FUNCTION: u8 = 12;
     pub const FUNCTION_TYPE: u8 = 13;
     pub const TYPE_TAG: u8 = 18;
     pub const ENUM64: u8 = 19;
@@ -99,6 +101,11 @@ impl<'a> Record<'a> {
         let [name, info, size_or_type] = words(head);
         let (kind, count) = ((info >> 24) as u8 & 0x7f, info as usize & 0xff_ffff);
         Some(Self { name, kind, flagged: info >> 31 != 0, size_or_type, count, trailer })
+    }
+
+    /// Whether it is a signed integer.
+    pub fn is_signed(self) -> bool {
+        self.kind == kind::INT && self.trailer.get(3).is_some_and(|encoding| encoding & 1 != 0)
     }
 
     /// The items that follow the record, each of `WORDS` words.

@@ -17,7 +17,7 @@ const MAX_NAME: usize = 128;
 
 /// A kernel's types.
 pub struct Types {
-    btf: Btf,
+    pub(crate) btf: Btf,
     pointer_size: u32,
 }
 
@@ -115,7 +115,7 @@ impl Types {
     }
 
     /// The type beneath any typedefs and qualifiers.
-    fn strip(&self, mut id: u32) -> Option<Record<'_>> {
+    pub(crate) fn strip(&self, mut id: u32) -> Option<Record<'_>> {
         for _ in 0..MAX_DEPTH {
             let record = self.btf.record(id)?;
             if !matches!(record.kind, kind::TYPEDEF..=kind::RESTRICT | kind::TYPE_TAG) {
@@ -130,7 +130,7 @@ impl Types {
         self.strip(id).filter(|record| matches!(record.kind, kind::STRUCT | kind::UNION))
     }
 
-    fn size(&self, mut id: u32) -> Option<u64> {
+    pub(crate) fn size(&self, mut id: u32) -> Option<u64> {
         let mut elements = 1_u32;
         for _ in 0..MAX_DEPTH {
             let record = self.strip(id)?;

@@ -5,6 +5,8 @@
 
 mod btf;
 mod layout;
+mod prototype;
 
 pub use btf::{BtfError, MAX_BTF_BYTES};
 pub use layout::{Array, Flag, Integer, Member, MissingType, Structure, Types};
+pub use prototype::{Prototype, Scalar};

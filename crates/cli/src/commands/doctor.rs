@@ -1,6 +1,6 @@
 use std::{env, fs};
 
-use exoscope::ErrorKind;
+use exoscope::{BreakpointOptions, Breakpoints, ErrorKind};
 use procfs::process::Process;
 use serde_json::json;
 
@@ -18,6 +18,8 @@ struct Item {
     subject: String,
     detail: String,
     fix: Option<String>,
+    /// Why a guest can have no breakpoints, and what would allow them. Watching needs none.
+    untraceable: Option<(String, Option<String>)>,
 }
 
 pub fn run(format: Format) -> Result<Status, Failure> {
@@ -28,11 +30,24 @@ pub fn run(format: Format) -> Result<Status, Failure> {
     items.extend(xen.map(hypervisor));
     items.extend(guests());
     if format == Format::Json {
-        let row = |item: &Item| json!({"subject": item.subject, "ok": item.fix.is_none(), "detail": item.detail, "fix": item.fix});
+        let row = |item: &Item| {
+            let row = json!({"subject": item.subject, "ok": item.fix.is_none(), "detail": item.detail, "fix": item.fix});
+            let tracing =
+                |(detail, fix): &(_, _)| json!({"trace_detail": detail, "trace_fix": fix});
+            json::merge(row, item.untraceable.as_ref().map(tracing).unwrap_or_default())
+        };
         json::print(items.iter().map(row))?;
     } else {
         let lines = |item: &Item| match &item.fix {
-            None => format!("ok       {}: {}\n", escaped(&item.subject), item.detail),
+            None => {
+                let mut lines = format!("ok       {}: {}\n", escaped(&item.subject), item.detail);
+                if let Some((detail, Some(fix))) = &item.untraceable {
+                    lines += &format!(
+                        "         it cannot be traced: {detail}\n         {BOLD}for that:{BOLD:#} {fix}\n"
+                    );
+                }
+                lines
+            }
             Some(fix) => format!(
                 "{YELLOW}problem{YELLOW:#}  {}: {}\n         {BOLD}fix:{BOLD:#} {fix}\n",
                 escaped(&item.subject),
@@ -66,7 +81,7 @@ fn rights() -> Item {
         }
         _ => ("every guest can be read", None),
     };
-    Item { subject: "rights".into(), detail: detail.into(), fix }
+    Item { subject: "rights".into(), detail: detail.into(), fix, untraceable: None }
 }
 
 fn hypervisor(xen: exoscope::Xen) -> Item {
@@ -75,7 +90,7 @@ fn hypervisor(xen: exoscope::Xen) -> Item {
         Some(error) if xen.is_dom0 => explain(&error),
         Some(error) => (error.cause().into(), Some(error.hint().into())),
     };
-    Item { subject: "xen".into(), detail, fix }
+    Item { subject: "xen".into(), detail, fix, untraceable: None }
 }
 
 fn explain(error: &exoscope::Error) -> (String, Option<String>) {
@@ -92,11 +107,17 @@ fn with_sudo() -> String {
 
 fn guests() -> Vec<Item> {
     let item = |(vm, outcome): (exoscope::Vm, exoscope::Result<exoscope::Info>)| {
-        let (detail, fix) = match outcome {
-            Ok(info) => (format!("readable: {}", info.source), None),
-            Err(error) => explain(&error),
+        let tracing =
+            || Breakpoints::ensure_possible(&vm.target, &BreakpointOptions::default()).err();
+        let ((detail, fix), untraceable) = match outcome.map(|info| (info, tracing())) {
+            // Breakpoints that were left in it stall it.
+            Ok((_, Some(error))) if error.kind() == ErrorKind::BadTarget => (explain(&error), None),
+            Ok((info, error)) => {
+                ((format!("readable: {}", info.source), None), error.as_ref().map(explain))
+            }
+            Err(error) => (explain(&error), None),
         };
-        Item { subject: format!("guest {}", vm.name), detail, fix }
+        Item { subject: format!("guest {}", vm.name), detail, fix, untraceable }
     };
     let items: Vec<Item> = super::vms::survey(exoscope::vms()).into_iter().map(item).collect();
     if !items.is_empty() {
@@ -107,5 +128,6 @@ fn guests() -> Vec<Item> {
         subject: "guests".into(),
         detail: "no running guest is visible".into(),
         fix: Some(fix.into()),
+        untraceable: None,
     }]
 }

@@ -13,6 +13,7 @@ pub mod modules;
 pub mod overhead;
 pub mod ps;
 pub mod sockets;
+pub mod trace;
 pub mod vms;
 pub mod watch;
 pub mod xentrace;

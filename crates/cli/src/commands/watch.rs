@@ -1,47 +1,13 @@
 use std::ffi::OsString;
-use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
-use std::{process, thread};
+use std::thread;
 
 use exoscope::{Event, Watch, WatchOptions};
 
 use crate::args;
 use crate::failure::{Failure, Status};
 use crate::output::record::Recorder;
-use crate::output::{self, Format, diagnostics, escaped};
-
-/// What a shell reports for a program that Ctrl-C ended.
-const INTERRUPTED: i32 = 130;
-
-/// Tells every watch to end.
-struct Stop {
-    is_set: Mutex<bool>,
-    changed: Condvar,
-}
-
-static STOP: Stop = Stop { is_set: Mutex::new(false), changed: Condvar::new() };
-
-impl Stop {
-    /// Says whether it was set already.
-    fn set(&self) -> bool {
-        let was_set = std::mem::replace(
-            &mut *self.is_set.lock().unwrap_or_else(PoisonError::into_inner),
-            true,
-        );
-        self.changed.notify_all();
-        was_set
-    }
-
-    /// Waits, and says whether it was set meanwhile.
-    fn wait(&self, time: Duration) -> bool {
-        let is_set = self.is_set.lock().unwrap_or_else(PoisonError::into_inner);
-        *self
-            .changed
-            .wait_timeout_while(is_set, time, |is_set| !*is_set)
-            .unwrap_or_else(PoisonError::into_inner)
-            .0
-    }
-}
+use crate::output::{self, Format};
+use crate::stop::{self, STOP};
 
 pub fn run(args: &args::Watch, format: Format) -> Result<Status, Failure> {
     let mut options = WatchOptions::default();
@@ -49,19 +15,14 @@ pub fn run(args: &args::Watch, format: Format) -> Result<Status, Failure> {
     options.boot_timeout = args.boot_timeout.unwrap_or(options.boot_timeout);
     options.checks = args.checks.options()?;
     options.checks.may_pause = args.registers;
+    if args.exact {
+        options.exact = Some(args.breakpoints.options());
+        stop::refuse_suspension();
+    }
     let (watches, status) = open_all(&args.targets, &options)?;
 
-    // A second signal ends the program even if its output is blocked.
-    let on_signal = || {
-        if STOP.set() {
-            process::exit(INTERRUPTED);
-        }
-    };
-    ctrlc::set_handler(on_signal)
-        .map_err(|error| Failure::new(format!("cannot catch signals: {error}"), "try again"))?;
-    if let Some(duration) = args.duration {
-        thread::spawn(move || STOP.wait(duration) || STOP.set());
-    }
+    stop::on_signal()?;
+    stop::after(args.duration);
     let threads: Vec<_> = watches
         .into_iter()
         .map(|watch| thread::spawn(move || follow(watch, format).unwrap_or_else(Failure::report)))
@@ -102,11 +63,8 @@ fn follow(mut watch: Watch, format: Format) -> Result<Status, Failure> {
     let print = |lines: &str| output::print(lines).inspect_err(|_| _ = STOP.set());
     let mut has_attached = false;
     while let Some(wait) = watch.until_next_sweep() {
-        if STOP.wait(wait) {
-            print(&recorder(&watch).detached("the watch was stopped"))?;
-            break;
-        }
-        let events = match watch.sweep() {
+        let is_stopped = STOP.wait(wait);
+        let events = match if is_stopped { watch.remove_breakpoints() } else { watch.sweep() } {
             Ok(events) => events,
             Err(error) => {
                 if has_attached {
@@ -115,16 +73,17 @@ fn follow(mut watch: Watch, format: Format) -> Result<Status, Failure> {
                 return Err(error.into());
             }
         };
-        if events.is_empty() {
+        if events.is_empty() && !is_stopped {
             continue;
         }
         let (recorder, mut lines) = (recorder(&watch), String::new());
         for event in &events {
             has_attached |= matches!(event, Event::Attached { .. });
-            if let Event::Warning(message) = event {
-                diagnostics::warning(&format!("{}: {message}", escaped(watch.name())));
-            }
-            lines.extend(recorder.line(event));
+            lines.extend(recorder.report(event, watch.setup()));
+        }
+        if is_stopped {
+            print(&(lines + &recorder.detached("the watch was stopped")))?;
+            break;
         }
         if !lines.is_empty() {
             print(&lines)?;

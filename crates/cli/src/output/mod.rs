@@ -1,5 +1,6 @@
 //! Results on standard output, and diagnostics on standard error.
 
+mod call;
 pub mod diagnostics;
 pub mod json;
 pub mod record;

@@ -3,11 +3,11 @@
 use std::time::SystemTime;
 
 use anstyle::Style;
-use exoscope::{Event, Finding, Hook, Process};
+use exoscope::{Call, Event, Finding, Hook, Process, Setup};
 use serde_json::{Value, json};
 
 use super::diagnostics::{BOLD, RED, YELLOW};
-use super::{Format, escaped, json, units};
+use super::{Format, call, diagnostics, escaped, json, units};
 
 /// Writes the records of one guest.
 pub struct Recorder {
@@ -36,13 +36,51 @@ impl Recorder {
         render(event).map(|rendered| self.write(rendered))
     }
 
+    /// The same, for a guest that may have breakpoints. A warning goes to standard error.
+    pub fn report(&self, event: &Event, setup: Option<&Setup>) -> Option<String> {
+        if let Event::Warning(message) = event {
+            diagnostics::warning(&format!("{}: {message}", escaped(&self.vm)));
+        }
+        let mut rendered = render(event)?;
+        if let (Event::Attached { .. }, Some(setup)) = (event, setup) {
+            rendered.fields = json::merge(rendered.fields, call::setup_fields(setup));
+            rendered.words += &call::setup_words(setup);
+        }
+        Some(self.write(rendered))
+    }
+
+    pub fn call(&self, call: &Call) -> String {
+        let (fields, words) = match self.format {
+            Format::Json => (call::fields(call), String::new()),
+            Format::Table => (Value::Null, call::words(call)),
+        };
+        self.write_at(call.time, Rendered { kind: "call", style: Style::new(), fields, words })
+    }
+
+    pub fn dropped(&self, count: u64) -> String {
+        let words = format!("{count} calls, since the output was not read fast enough");
+        self.write(Rendered {
+            kind: "dropped",
+            style: YELLOW,
+            fields: json!({"count": count}),
+            words,
+        })
+    }
+
     /// The line that ends a watch which was stopped.
     pub fn detached(&self, reason: &str) -> String {
         self.write(with_reason("detached", reason))
     }
 
-    fn write(&self, Rendered { kind, style, fields, words }: Rendered) -> String {
-        let now = SystemTime::now();
+    fn write(&self, rendered: Rendered) -> String {
+        self.write_at(SystemTime::now(), rendered)
+    }
+
+    fn write_at(
+        &self,
+        now: SystemTime,
+        Rendered { kind, style, fields, words }: Rendered,
+    ) -> String {
         if self.format == Format::Table {
             let time = units::timestamp(now).unwrap_or_default();
             let line =

@@ -1,6 +1,7 @@
 //! Follows one guest through its boots, a sweep at a time. The caller keeps the time.
 
 mod away;
+mod exact;
 mod lull;
 mod modules;
 mod processes;
@@ -15,6 +16,7 @@ use exoscope_linux::{AttachError, Kernel, LookError, Missing, Unreadable, WrongK
 use exoscope_memory::{Run, Source, SourceLost};
 
 use self::away::{Away, Return, SHUT_DOWN};
+pub use self::exact::Feed;
 use self::session::Session;
 use self::waiting::Waiting;
 use crate::{CheckOptions, Event};
@@ -65,6 +67,7 @@ pub struct Watcher {
     source: Source,
     interval: Duration,
     options: CheckOptions,
+    feed: Option<Feed>,
     has_attached: bool,
     state: State,
     /// The boot whose machine has ended, until it is known whether it goes on.
@@ -87,12 +90,22 @@ impl Watcher {
         options: CheckOptions,
     ) -> Self {
         let state = State::Waiting(Waiting::first(patience));
-        Self { source, interval, options, has_attached: false, state, shelved: None }
+        Self { source, interval, options, feed: None, has_attached: false, state, shelved: None }
+    }
+
+    /// Has execs, exits and module loads come from breakpoints, for as long as there is a feed.
+    pub fn set_feed(&mut self, feed: Option<Feed>) {
+        self.feed = feed;
     }
 
     /// What it reads now.
     pub fn source(&self) -> &Source {
         &self.source
+    }
+
+    /// Gives no more events.
+    pub fn end(&mut self) {
+        self.state = State::Ended;
     }
 
     /// Whether the last event has been given.
@@ -127,7 +140,7 @@ impl Watcher {
                     self.state = State::Watching(self.take_up(kernel, events)?);
                 }
             }
-            State::Watching(session) => session.sweep(&self.source, events)?,
+            State::Watching(session) => session.sweep(&self.source, self.feed.as_ref(), events)?,
             State::Away(away) => {
                 let Some(place) = away.poll(&self.source).map_err(Interruption::Lost)? else {
                     return Ok(());

@@ -8,6 +8,8 @@ use crate::Event;
 #[derive(Default)]
 pub(super) struct ModuleTracker {
     known: Vec<Module>,
+    /// Those whose load a sweep has reported, and a breakpoint may yet catch.
+    early: Vec<Module>,
 }
 
 impl ModuleTracker {
@@ -18,6 +20,25 @@ impl ModuleTracker {
 
     pub fn count(&self) -> usize {
         self.known.len()
+    }
+
+    pub fn note_load(&mut self, module: Module, events: &mut Vec<Event>) {
+        let is_same = |other: &mut Module| other.name == module.name;
+        if self.early.extract_if(.., is_same).count() == 0 {
+            events.extend(self.known.extract_if(.., is_same).map(Event::ModuleUnload));
+            self.known.insert(0, module.clone());
+            events.push(Event::ModuleLoad(module));
+        }
+    }
+
+    /// Any other has passed the breakpoint already.
+    pub fn expect_only_loading(&mut self) {
+        let is_loading = |module: &Module| {
+            self.known
+                .iter()
+                .any(|now| now.address == module.address && now.state == ModuleState::Loading)
+        };
+        self.early.retain(is_loading);
     }
 
     pub fn compare(&mut self, modules: &Modules<'_, '_>) -> Vec<Event> {
@@ -40,6 +61,8 @@ impl ModuleTracker {
             }
         }
         let loaded = walk.items.iter().rev().filter(|module| !before.contains(&key(module)));
+        self.early.retain(|module| now.contains(&key(module)));
+        self.early.extend(loaded.clone().cloned());
         events.extend(loaded.cloned().map(Event::ModuleLoad));
         self.known = walk.items;
         self.known.extend(unlisted);

@@ -21,6 +21,12 @@ pub(super) struct ProcessTracker {
     known: HashMap<(u32, u64), Known>,
     /// The last list, if it left nothing to follow up.
     settled: Option<Vec<TaskId>>,
+    /// Whether breakpoints report execs and exits.
+    has_feed: bool,
+    /// Those that the feed has named since the list was read, which may be too old for them.
+    fresh: HashSet<(u32, u64)>,
+    /// Those whose exit the feed has reported, and which may still be listed.
+    ended: HashSet<(u32, u64)>,
     list_plan: ReadPlan,
     census_plan: ReadPlan,
 }
@@ -57,21 +63,54 @@ impl ProcessTracker {
         self.settled.is_some()
     }
 
+    pub fn expect_feed(&mut self, has_feed: bool) {
+        self.has_feed = has_feed;
+        self.fresh.clear();
+    }
+
+    pub fn note_exec(&mut self, task: TaskId, process: Process, events: &mut Vec<Event>) {
+        let mut known = Known {
+            task,
+            process,
+            unreported: Some(Unreported { since: Instant::now(), exec: true }),
+        };
+        events.extend(known.report());
+        self.known.insert(task.process(), known);
+        self.fresh.insert(task.process());
+        self.settled = None;
+    }
+
+    pub fn note_exit(&mut self, task: TaskId, process: Process, events: &mut Vec<Event>) {
+        let unreported = Some(Unreported { since: Instant::now(), exec: false });
+        self.known
+            .remove(&task.process())
+            .unwrap_or(Known { task, process, unreported })
+            .end(events);
+        self.ended.insert(task.process());
+        self.fresh.insert(task.process());
+        self.settled = None;
+    }
+
+    pub fn list(&mut self, source: &Source, kernel: &Kernel) -> Result<Vec<TaskId>, Interruption> {
+        let list = kernel
+            .look(source, &mut self.list_plan, |look| look.tasks().map(|tasks| tasks.list()))??;
+        // A broken link must not hide what lies behind it, where every new process is.
+        if list.damage.is_some() {
+            return Ok(
+                kernel.look(source, &mut self.census_plan, |look| believable(&look.tasks()?))??
+            );
+        }
+        Ok(list.items)
+    }
+
     pub fn compare(
         &mut self,
         source: &Source,
         kernel: &Kernel,
+        current: Vec<TaskId>,
         now: Instant,
         events: &mut Vec<Event>,
     ) -> Result<(), Interruption> {
-        let list = kernel
-            .look(source, &mut self.list_plan, |look| look.tasks().map(|tasks| tasks.list()))??;
-        let mut current = list.items;
-        // A broken link must not hide what lies behind it, where every new process is.
-        if list.damage.is_some() {
-            current =
-                kernel.look(source, &mut self.census_plan, |look| believable(&look.tasks()?))??;
-        }
         if self.settled.as_ref() == Some(&current) {
             return Ok(());
         }
@@ -93,23 +132,25 @@ impl ProcessTracker {
         events: &mut Vec<Event>,
     ) -> Result<bool, Missing> {
         let listed: HashSet<(u32, u64)> = current.iter().map(|task| task.process()).collect();
+        let is_missing = |key: &_| !listed.contains(key) && !self.fresh.contains(key);
+        self.ended.retain(|key| !is_missing(key));
         // One that has left the list but was never reaped is hidden, not gone.
-        let mut gone: Vec<Known> = (self
-            .known
-            .extract_if(|key, known| !listed.contains(key) && !tasks.is_alive(known.task)))
-        .map(|(_, known)| known)
-        .collect();
+        let mut gone: Vec<Known> =
+            (self.known.extract_if(|key, known| is_missing(key) && !tasks.is_alive(known.task)))
+                .map(|(_, known)| known)
+                .collect();
         gone.sort_by_key(|known| known.task.process());
-        for mut known in gone {
-            events.extend(known.report());
-            known.process.state = ProcessState::Dead;
-            events.push(Event::ProcessExit(known.process));
-        }
+        gone.into_iter().for_each(|known| known.end(events));
 
         let mut is_settled = self.known.keys().all(|key| listed.contains(key));
         for &task in current {
             is_settled &= !task.in_exec;
             let earlier = self.known.get(&task.process());
+            let is_left_to_feed =
+                earlier.is_some_and(|known| known.unreported.is_none()) || task.in_exec;
+            if self.has_feed && is_left_to_feed || self.ended.contains(&task.process()) {
+                continue;
+            }
             let unreported = match earlier {
                 Some(Known { unreported: Some(waiting), .. }) => *waiting,
                 Some(known)
@@ -119,7 +160,8 @@ impl ProcessTracker {
                 }
                 _ => Unreported { since: now, exec: earlier.is_some() },
             };
-            let Some((task, process)) = tasks.describe(task)? else {
+            let is_as_listed = |(now, _): &(TaskId, Process)| !self.has_feed || *now == task;
+            let Some((task, process)) = tasks.describe(task)?.filter(is_as_listed) else {
                 is_settled = false;
                 continue;
             };
@@ -136,6 +178,12 @@ impl ProcessTracker {
 }
 
 impl Known {
+    fn end(mut self, events: &mut Vec<Event>) {
+        events.extend(self.report());
+        self.process.state = ProcessState::Dead;
+        events.push(Event::ProcessExit(self.process));
+    }
+
     fn report(&mut self) -> Option<Event> {
         let event = Event::ProcessStart {
             exec: self.unreported.take()?.exec,

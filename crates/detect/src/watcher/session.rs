@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Kernel, Unreadable, doubt_of_life};
+use exoscope_linux::{Happening, Kernel, Unreadable, doubt_of_life};
 use exoscope_memory::{ReadPlan, Source};
 
+use super::exact::{self, Feed};
 use super::lull::Lull;
 use super::modules::ModuleTracker;
 use super::processes::ProcessTracker;
@@ -91,7 +92,12 @@ impl Session {
         })
     }
 
-    pub fn sweep(&mut self, source: &Source, events: &mut Vec<Event>) -> Result<(), Interruption> {
+    pub fn sweep(
+        &mut self,
+        source: &Source,
+        feed: Option<&Feed>,
+        events: &mut Vec<Event>,
+    ) -> Result<(), Interruption> {
         let (kernel, now) = (&self.kernel, Instant::now());
         let (ticks, activity, module_events) = kernel.look(source, &mut self.plan, |look| {
             let module_events = look.modules().map(|modules| self.modules.compare(&modules));
@@ -103,8 +109,24 @@ impl Session {
         let ticks = ticks.map_err(|_: Unreadable| Interruption::Rebooted)?;
         self.pulse.take(source, kernel, ticks, now, events)?;
         events.extend(module_events.into_iter().flatten());
-        if self.lull.must_walk(activity, self.processes.is_settled(), now) {
-            self.processes.compare(source, kernel, now, events)?;
+        if self.lull.must_walk(activity, self.processes.is_settled() && feed.is_none(), now) {
+            let listed = self.processes.list(source, kernel)?;
+            // Whatever has led to this list has been caught by now.
+            let happenings = feed.map(|feed| exact::take(feed, events));
+            self.processes.expect_feed(happenings.is_some());
+            for happening in happenings.into_iter().flatten() {
+                match happening {
+                    Happening::Exec(task, process) => {
+                        self.processes.note_exec(task, process, events)
+                    }
+                    Happening::Exit(task, process) => {
+                        self.processes.note_exit(task, process, events)
+                    }
+                    Happening::ModuleLoad(module) => self.modules.note_load(module, events),
+                }
+            }
+            self.modules.expect_only_loading();
+            self.processes.compare(source, kernel, listed, now, events)?;
         }
         Ok(self.schedule.run_due(
             source,

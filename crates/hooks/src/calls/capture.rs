@@ -120,7 +120,7 @@ impl Capture {
     pub fn arguments(&self) -> Vec<Argument> {
         if let Some((at, _)) = self.block {
             let value = if at == 0 { Value::Address(0) } else { Value::Unreadable(at) };
-            return vec![Argument { name: "args", value, is_cut: false }];
+            return vec![Argument { name: "args".into(), value, is_cut: false }];
         }
         let argument = |parameter: &Parameter| {
             let (place, kind) = (parameter.place, self.kind(parameter));
@@ -128,7 +128,7 @@ impl Capture {
                 Some(value) => (value, false),
                 None => self.pointee(kind, place),
             };
-            Argument { name: parameter.name, value, is_cut }
+            Argument { name: parameter.name.into(), value, is_cut }
         };
         self.parameters().iter().map(argument).collect()
     }

@@ -16,5 +16,5 @@ mod value;
 
 pub use capture::Capture;
 pub use nearest::nearest;
-pub use selection::{Entry, Selection, UnknownName};
+pub use selection::{Entry, Selection};
 pub use value::{Argument, Value};

@@ -1,10 +1,10 @@
-//! The decoded arguments of a system call.
+//! The decoded arguments of a call.
 
 use std::fmt;
 
 use exoscope_linux::GuestText;
 
-/// One argument of a system call.
+/// One argument of a system call or a function.
 ///
 /// It displays as one line that is safe for a terminal, such as `path="/etc/passwd"`, followed by
 /// `...` if it is cut.
@@ -15,7 +15,7 @@ use exoscope_linux::GuestText;
 #[non_exhaustive]
 pub struct Argument {
     /// Its name, such as `dirfd`, `path` or `flags`. No two arguments of a call share one.
-    pub name: &'static str,
+    pub name: String,
     /// What the process passed.
     pub value: Value,
     /// Whether the value is only the start of a text or a list.

@@ -142,7 +142,8 @@ impl Modules<'_, '_> {
         })
     }
 
-    fn read(&self, module: VirtAddr) -> Result<Module, ReadError> {
+    /// The module whose `struct module` is at an address.
+    pub fn read(&self, module: VirtAddr) -> Result<Module, ReadError> {
         let (look, layout) = (self.look, self.layout);
         let state = look.integer(module, layout.state)?;
         let add = |total: u64, &size| Ok(total.saturating_add(look.integer(module, size)?));

@@ -18,6 +18,7 @@ const SHORT_COMMAND_LINE: u64 = 256;
 const MAX_CPUS: u32 = 8192;
 
 struct MmLayout {
+    of_task: Integer,
     page_tables: Integer,
     mapped_pages: Integer,
     arguments_start: Integer,
@@ -29,6 +30,7 @@ impl Layout for MmLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let mm = kernel.structure("mm_struct")?;
         Ok(Self {
+            of_task: kernel.integer("task_struct.mm")?,
             page_tables: mm.integer("pgd")?,
             mapped_pages: mm.integer("total_vm")?,
             arguments_start: mm.integer("arg_start")?,
@@ -69,6 +71,17 @@ impl Layout for RssLayout {
 }
 
 impl Tasks<'_, '_> {
+    /// The page tables of a task, unless it is a kernel thread or has exited.
+    pub fn page_tables(&self, task: VirtAddr) -> Result<PageTables, Unreadable> {
+        self.tables_of(self.look.pointer(task, self.look.kernel.layout::<MmLayout>()?.of_task)?)
+    }
+
+    fn tables_of(&self, mm: VirtAddr) -> Result<PageTables, Unreadable> {
+        let (look, layout) = (self.look, self.look.kernel.layout::<MmLayout>()?);
+        let root = look.space.translate(look.pointer(mm, layout.page_tables)?)?;
+        Ok(PageTables { root, ..look.kernel.page_tables })
+    }
+
     pub(super) fn virtual_bytes(&self, mm: VirtAddr) -> Result<u64, Unreadable> {
         let layout = self.look.kernel.layout::<MmLayout>()?;
         Ok(self.look.integer(mm, layout.mapped_pages)?.saturating_mul(PAGE_SIZE))
@@ -105,8 +118,7 @@ impl Tasks<'_, '_> {
 
     pub(super) fn command_line(&self, mm: VirtAddr) -> Result<GuestText, Unreadable> {
         let (look, layout) = (self.look, self.look.kernel.layout::<MmLayout>()?);
-        let root = look.space.translate(look.pointer(mm, layout.page_tables)?)?;
-        let tables = PageTables { root, ..look.kernel.page_tables };
+        let tables = self.tables_of(mm)?;
         let start = look.pointer(mm, layout.arguments_start)?;
         let read = |len: u64| {
             self.command_bytes.set(self.command_bytes.get() + len);

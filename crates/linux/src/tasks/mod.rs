@@ -4,6 +4,7 @@ mod activity;
 mod census;
 mod container;
 mod credentials;
+mod current;
 mod holdings;
 mod kthread;
 mod mm;
@@ -19,6 +20,7 @@ use exoscope_types::{Flag, Integer};
 pub use self::activity::Activity;
 pub use self::census::{Census, ProcessTable, Sighting};
 pub use self::credentials::{Bearer, Credentials, CredentialsReader};
+pub use self::current::Caller;
 pub use self::holdings::Holdings;
 pub use self::motion::Motion;
 pub use self::process::{Process, ProcessState};
@@ -167,7 +169,8 @@ impl Tasks<'_, '_> {
             || self.id(task)?.in_exec)
     }
 
-    fn id(&self, task: VirtAddr) -> Result<TaskId, ReadError> {
+    /// The identity of the task at an address.
+    pub fn id(&self, task: VirtAddr) -> Result<TaskId, ReadError> {
         self.id_of(&self.look.space.record(task, &self.id_list().fields))
     }
 

@@ -184,9 +184,8 @@ impl Monitor {
     /// Gives a frame its own page and all its rights back. Its bytes must be as they were.
     pub fn release_frame(&mut self, frame: u64, has_rights: bool) -> Result<(), Refusal> {
         if self.claim.record().views {
-            [View::Trapped, View::Clean]
-                .into_iter()
-                .try_for_each(|view| self.redirect(view, frame, None))?;
+            self.redirect(View::Trapped, frame, None)?;
+            self.set_rights(View::Clean, frame, Rights::All)?;
         } else if has_rights {
             self.set_rights(View::Host, frame, Rights::All)?;
         }
