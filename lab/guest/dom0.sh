@@ -17,3 +17,4 @@ mount -t xenfs xenfs /proc/xen
 xenstored --pid-file /run/xenstored.pid
 xen-init-dom0
 xenconsoled
+[ ! -f /ports.count ] || ports "$(cat /ports.count)"

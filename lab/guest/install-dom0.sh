@@ -4,8 +4,10 @@ version=$1 c_library=$2 packages=$3 device_model=${4:-}
 tools=usr/lib/xen-$version
 libraries=lib/x86_64-linux-gnu
 
-gcc -O2 -Wall -Wextra -Werror poke.c -o bin/poke
-rm poke.c
+for source in *.c; do
+    gcc -O2 -Wall -Wextra -Werror "$source" -o "bin/${source%.c}"
+done
+rm ./*.[ch]
 install -D -t "$tools/bin" \
     "$packages/$tools"/bin/{xl,xenstored,xenconsoled,xen-init-dom0,xentrace,libxl-save-helper}
 ln -s "xen-$version" usr/lib/xen
@@ -22,6 +24,8 @@ fi
 
 loader=$c_library/ld-linux-x86-64.so.2
 install -D -t lib64 "$loader"
+# The C library loads this one only when `xl` ends a thread.
+install -D -t "$libraries" "$c_library/libgcc_s.so.1"
 find bin usr -type f \( -path '*bin/*' -o -path '*libexec/*' \) -print0 |
     xargs -0 -n1 "$loader" --library-path "$search" --list |
     awk '$2 == "=>" { print $3 }' | sort -u | xargs install -D -t "$libraries"

@@ -30,9 +30,9 @@ impl Lines {
         Self { receiver, patience: PATIENCE }
     }
 
-    /// For a stream that comes through two layers of emulation.
-    pub(crate) fn patient(self) -> Self {
-        Self { patience: 4 * PATIENCE, ..self }
+    /// For a stream that is slower than most.
+    pub(crate) fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
     }
 
     /// The lines up to and including the first that `is_last` accepts.

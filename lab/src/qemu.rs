@@ -106,7 +106,7 @@ impl Machine {
     /// The command for all but what it boots, with its name and its folder.
     pub(crate) fn hardware(&self) -> Result<(Command, String, TempDir)> {
         let mut qemu = Command::new("qemu-system-x86_64");
-        let (name, folder) = launch::prepare(&mut qemu)?;
+        let (name, folder) = (launch::name(&mut qemu), launch::folder()?);
         let dir = folder.path();
         qemu.args(["-machine", self.machine_type, "-smp", &self.cpus.to_string()]);
         // Emulation has five levels whatever the host's CPU is. With a thread for each vCPU, QEMU 7.2

@@ -15,7 +15,7 @@ const LOG_TAIL: usize = 4000;
 pub struct Shell {
     input: RefCell<Box<dyn Write + Send>>,
     pub(crate) output: Lines,
-    /// QEMU's folder, whose logs explain a failure.
+    /// The emulator's folder, whose logs explain a failure.
     logs: PathBuf,
 }
 
@@ -73,6 +73,6 @@ impl Shell {
             let bytes = fs::read(self.logs.join(name)).unwrap_or_default();
             String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(LOG_TAIL)..]).into_owned()
         };
-        format!("QEMU said {:?}, and the console {:?}", read("stderr"), read("console"))
+        format!("the emulator said {:?}, and the console {:?}", read("stderr"), read("console"))
     }
 }

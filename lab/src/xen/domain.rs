@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use anyhow::{Context, Result};
 
-use super::{Dom0, Job, LINUX_ARGUMENTS, XenWords};
+use super::{Dom0, Job, LINUX_ARGUMENTS, Processor, XenWords, bochs};
 use crate::{Kernel, KernelFiles, KernelMemory, Shell};
 
 /// How Xen runs a guest.
@@ -42,17 +42,27 @@ impl Config {
 
     /// The command that creates the domain, with these options of `xl create`.
     pub fn command(&self, options: &str) -> String {
+        self.command_on(Processor::default(), options)
+    }
+
+    /// The same, for a host with this processor.
+    pub fn command_on(&self, processor: Processor, options: &str) -> String {
         let Self { name, mib, settings, .. } = self;
         let (guest_type, image, devices) = match self.guest_type {
             GuestType::Pv => ("pv", "vmlinux", ""),
             GuestType::Pvh => ("pvh", "vmlinux", ""),
             GuestType::Hvm => ("hvm", "vmlinuz", r#"vga="none"; vnc=0;"#),
         };
-        // Emulation mixes up the extended state of Xen and of a guest that the processor virtualizes.
-        let state = if self.guest_type == GuestType::Pv { "" } else { "noxsave" };
+        let (arguments, tables) = match (self.guest_type, processor) {
+            (GuestType::Pv, _) => ("", ""),
+            // QEMU mixes up the extended state of Xen and of a guest that the processor virtualizes.
+            (_, Processor::Amd) => ("noxsave", ""),
+            // Each view of the guest's memory takes its page tables from this pool.
+            (_, Processor::Intel) => (bochs::GUEST_ARGUMENTS, "shadow_memory=16;"),
+        };
         let boot = format!("/boot/{}", self.kernel.name);
         format!(
-            r#"xl create -q {options} /dev/null 'name="{name}"; type="{guest_type}"; memory={mib}; kernel="{boot}/{image}"; ramdisk="{boot}/initramfs"; cmdline="{LINUX_ARGUMENTS} {state} no_timer_check port=hvc0"; {devices} {settings}'"#
+            r#"xl create -q {options} /dev/null 'name="{name}"; type="{guest_type}"; memory={mib}; kernel="{boot}/{image}"; ramdisk="{boot}/initramfs"; cmdline="{LINUX_ARGUMENTS} {arguments} no_timer_check port=hvc0"; {devices} {tables} {settings}'"#
         )
     }
 }
@@ -75,7 +85,7 @@ struct Console<'a> {
 impl Dom0 {
     /// Creates a domain and waits for its shell.
     pub fn create(&self, config: &Config) -> Result<Domain<'_>> {
-        self.run(&config.command(""))?;
+        self.run(&config.command_on(self.machine.processor(), ""))?;
         let domain = Domain {
             dom0: self,
             name: config.name.clone(),
@@ -97,8 +107,9 @@ impl Dom0 {
 
     /// Waits for a domain of this name that came after the one with id `last`.
     fn console(&self, name: &str, last: u32) -> Result<Console<'_>> {
+        // `cat` would wait for the terminal in `sendfile`, and keep a FIFO locked all the while.
         let (bridge, output) = self.spawn(&format!(
-            r#"until id=$(xl domid {name}) && [ $id != {last} ] && tty=$(xenstore-read /local/domain/$id/console/tty) && [ "$tty" ]; do sleep 1; done 2>/dev/null; exec 3<>$tty; stty raw -echo <&3; echo $id; cat <&3 & cat >&3"#
+            r#"until id=$(xl domid {name}) && [ $id != {last} ] && tty=$(xenstore-read /local/domain/$id/console/tty) && [ "$tty" ]; do sleep 1; done 2>/dev/null; exec 3<>$tty; stty raw -echo <&3; echo $id; dd bs=4k <&3 & cat >&3"#
         ))?;
         let id = output.until(|_| true)?.concat().parse()?;
         let shell = Shell::new(bridge.stream.try_clone()?, output, self.machine.folder());

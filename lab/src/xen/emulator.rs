@@ -5,9 +5,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use tempfile::TempDir;
 
-use crate::cache;
+use super::{Boot, PORTS, SHELL_PORT};
 use crate::debian::{BASE_SUITE, Suite};
+use crate::{Guest, cache, launch};
+
+/// With SMAP dom0 crashes at its entry, and with RDTSCP a PVH guest does.
+const CPU: &str = "max,-smap,-rdtscp";
 
 pub(super) fn files() -> Result<PathBuf> {
     let packages = ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"];
@@ -16,7 +21,7 @@ pub(super) fn files() -> Result<PathBuf> {
 }
 
 /// The command that runs it, with its own loader, libraries and firmware.
-pub(super) fn command() -> Result<Command> {
+fn command() -> Result<Command> {
     let root = files()?;
     let libraries = ["lib", "usr/lib"].map(|folder| root.join(folder).join("x86_64-linux-gnu"));
     let mut qemu = Command::new(libraries[0].join("ld-linux-x86-64.so.2"));
@@ -27,4 +32,26 @@ pub(super) fn command() -> Result<Command> {
         qemu.arg("-L").arg(root.join(firmware));
     }
     Ok(qemu)
+}
+
+/// Starts it. It ends with the calling thread.
+pub(super) fn start(boot: Boot, cpus: u32, folder: TempDir) -> Result<Guest> {
+    let mut qemu = command()?;
+    let name = launch::name(&mut qemu);
+    let dir = folder.path().display();
+    let accelerator = if cpus == 1 { "tcg,thread=single" } else { "tcg,thread=multi" };
+    qemu.args(["-machine", "q35", "-accel", accelerator, "-cpu", CPU, "-no-reboot"]);
+    qemu.args(["-smp", &cpus.to_string(), "-m", &format!("{}M", boot.mib)]);
+    qemu.args(["-serial", "null", "-serial", &format!("file:{dir}/console")]);
+    qemu.args(["-device", "virtio-serial-pci", "-chardev", "stdio,id=shell"]);
+    qemu.args(["-device", &format!("virtserialport,chardev=shell,nr={SHELL_PORT}")]);
+    for port in 1..=PORTS {
+        let socket = format!("socket,id=port{port},path={dir}/port{port},server=on,wait=off");
+        qemu.args(["-chardev", &socket]);
+        qemu.args(["-device", &format!("virtserialport,chardev=port{port},nr={port}")]);
+    }
+    qemu.arg("-kernel").arg(&boot.xen).args(["-append", &boot.xen_arguments]);
+    let (linux, initramfs) = (boot.kernel.vmlinux.display(), boot.initramfs.display());
+    qemu.arg("-initrd").arg(format!("{linux} {},{initramfs}", boot.linux_arguments));
+    launch::start(qemu, name, folder, Some(boot.kernel))
 }

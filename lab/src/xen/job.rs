@@ -10,7 +10,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::Dom0;
 use crate::Lines;
-use crate::lines::PATIENCE;
 
 /// A command in dom0. Dropping it ends the command and all that it started.
 pub struct Job<'a> {
@@ -25,11 +24,11 @@ impl Dom0 {
     /// Starts one line of shell. Its output, errors too, ends with a line `@@exit STATUS`.
     pub fn spawn(&self, line: &str) -> Result<(Job<'_>, Lines)> {
         let port = self.free_ports.borrow_mut().pop_front().context("dom0 has no free port")?;
-        let stream = UnixStream::connect(self.machine.folder().join(format!("port{port}")))?;
-        let output = Lines::new(stream.try_clone()?).patient();
+        let stream = self.machine.connect(port)?;
+        let output = Lines::new(stream.try_clone()?).with_patience(self.machine.patience());
         // A port reads as ended until the host has connected, and a write waits for that.
-        let script =
-            format!("exec <>/dev/vport0p{port} >&0 2>&1; echo @@open; {line}; echo @@exit $?");
+        let streams = self.machine.redirections(port);
+        let script = format!("exec {streams} 2>&1; echo @@open; {line}; echo @@exit $?");
         let quoted = script.replace('\'', r"'\''");
         let group = self.run(&format!("setsid sh -c '{quoted}' & echo $!"))?.parse()?;
         let job = Job { dom0: self, port, group, stream };
@@ -49,9 +48,9 @@ impl Dom0 {
     pub fn fetch(&self, file: &str, into: &Path) -> Result<()> {
         let size = self.run(&format!("stat -c %s {file}"))?.parse()?;
         let port = self.free_ports.borrow_mut().pop_front().context("dom0 has no free port")?;
-        let stream = UnixStream::connect(self.machine.folder().join(format!("port{port}")))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        let copy = format!("dd if={file} of=/dev/vport0p{port} bs=32k 2>/dev/null");
+        let stream = self.machine.connect(port)?;
+        stream.set_read_timeout(Some(self.machine.patience()))?;
+        let copy = format!("dd if={file} bs=32k {} 2>/dev/null", self.machine.redirections(port));
         let group = self.run(&format!("setsid {copy} & echo $!"))?.parse()?;
         let job = Job { dom0: self, port, group, stream };
         let copied = io::copy(&mut (&job.stream).take(size), &mut File::create(into)?)?;

@@ -1,8 +1,10 @@
 //! Real Xen on an emulated machine, with a shell in dom0 and in each guest.
 
+mod bochs;
 mod domain;
 mod emulator;
 mod job;
+mod machine;
 mod release;
 mod root;
 mod trace;
@@ -13,22 +15,23 @@ use std::collections::VecDeque;
 use std::ops::Deref;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use self::bochs::Bochs;
 pub use self::domain::{Config, Domain, GuestType};
 pub use self::job::Job;
+pub use self::machine::Processor;
+use self::machine::{Boot, Machine};
 pub use self::release::Release;
 pub use self::trace::Trace;
 pub use self::words::XenWords;
-use crate::{Guest, Kernel, Shell, launch};
+use crate::{Kernel, Shell, launch};
 
 /// How many jobs and consoles can be open at once.
 const PORTS: usize = 16;
-/// With SMAP dom0 crashes at its entry, and with RDTSCP a PVH guest does.
-const CPU: &str = "max,-smap,-rdtscp";
-/// Without the last two, emulation corrupts the vector registers of every domain.
-const XEN_ARGUMENTS: &str = "console=com2 com2=115200 noreboot dom0_max_vcpus=1 dom0_vcpus_pin \
-    bootscrub=off spec-ctrl=no,eager-fpu=1";
+const SHELL_PORT: usize = PORTS + 1;
+const XEN_ARGUMENTS: &str =
+    "console=com2 com2=115200 noreboot dom0_max_vcpus=1 dom0_vcpus_pin bootscrub=off";
 const LINUX_ARGUMENTS: &str = "console=hvc0 quiet mitigations=off cryptomgr.notests";
 
 /// A Xen host to boot. Start from [`Host::new`] and change fields.
@@ -36,6 +39,8 @@ const LINUX_ARGUMENTS: &str = "console=hvc0 quiet mitigations=off cryptomgr.note
 pub struct Host {
     /// Its hypervisor and tools.
     pub release: Release,
+    /// Whose virtualization it has, which decides the emulator.
+    pub processor: Processor,
     /// The kernels that its guests can boot.
     pub kernels: Vec<Kernel>,
     /// Programs of this host to put on dom0's `PATH`, each with its name there.
@@ -52,7 +57,7 @@ pub struct Host {
 
 /// A Xen host that runs. Its shell is dom0's, and dropping it ends all its guests.
 pub struct Dom0 {
-    machine: Guest,
+    machine: Machine,
     release: Release,
     free_ports: RefCell<VecDeque<usize>>,
 }
@@ -62,6 +67,7 @@ impl Host {
     pub fn new(release: Release, kernel: Kernel, exoscope: impl Into<PathBuf>) -> Self {
         Self {
             release,
+            processor: Processor::default(),
             kernels: vec![kernel],
             programs: vec![(exoscope.into(), "exoscope")],
             with_hvm: false,
@@ -73,34 +79,23 @@ impl Host {
 
     /// Starts the machine and waits for dom0's shell.
     pub fn boot(&self) -> Result<Dom0> {
-        const DOM0_MIB: u64 = 1536;
-        let mut qemu = emulator::command()?;
-        let (name, folder) = launch::prepare(&mut qemu)?;
-        let dir = folder.path().display();
+        ensure!(self.processor == Processor::Amd || self.cpus == 1, "Bochs gets one processor");
+        let folder = launch::folder()?;
         let kernel = root::kernel()?;
-        let initramfs = root::build(self, &kernel, folder.path())?;
-        let accelerator = if self.cpus == 1 { "tcg,thread=single" } else { "tcg,thread=multi" };
-        qemu.args(["-machine", "q35", "-accel", accelerator, "-cpu", CPU, "-no-reboot"]);
-        qemu.args(["-smp", &self.cpus.to_string()]);
-        qemu.args(["-m", &format!("{}M", DOM0_MIB + self.guest_mib + 128)]);
-        qemu.args(["-serial", "null", "-serial", &format!("file:{dir}/console")]);
-        qemu.args(["-device", "virtio-serial-pci", "-chardev", "stdio,id=shell"]);
-        qemu.args(["-device", &format!("virtserialport,chardev=shell,nr={}", PORTS + 1)]);
-        for port in 1..=PORTS {
-            let socket = format!("socket,id=port{port},path={dir}/port{port},server=on,wait=off");
-            qemu.args(["-chardev", &socket]);
-            qemu.args(["-device", &format!("virtserialport,chardev=port{port},nr={port}")]);
-        }
-        qemu.arg("-kernel").arg(self.release.files()?.join("xen"));
-        qemu.args(["-append", &format!("{XEN_ARGUMENTS} dom0_mem={DOM0_MIB}M,max:{DOM0_MIB}M")]);
-        qemu.arg("-initrd").arg(format!(
-            "{} {LINUX_ARGUMENTS} port=vport0p{},{}",
-            kernel.vmlinux.display(),
-            PORTS + 1,
-            initramfs.display()
-        ));
-        let machine = launch::start(qemu, name, folder, Some(kernel))?;
-        machine.wait_for_shell()?;
+        let (own, mib) = (self.processor.xen_arguments(), self.processor.dom0_mib());
+        let boot = Boot {
+            xen: self.release.files()?.join("xen"),
+            xen_arguments: format!("{XEN_ARGUMENTS} {own} dom0_mem={mib}M,max:{mib}M"),
+            initramfs: root::build(self, &kernel, folder.path())?,
+            kernel,
+            linux_arguments: format!("{LINUX_ARGUMENTS} port=vport0p{SHELL_PORT}"),
+            mib: mib + self.guest_mib + 128,
+        };
+        let machine = match self.processor {
+            Processor::Amd => Machine::Qemu(emulator::start(boot, self.cpus, folder)?),
+            Processor::Intel => Machine::Bochs(Bochs::start(&boot, folder)?),
+        };
+        machine.shell().wait_for_shell()?;
         Ok(Dom0 { machine, release: self.release, free_ports: RefCell::new((1..=PORTS).collect()) })
     }
 }
@@ -109,6 +104,6 @@ impl Deref for Dom0 {
     type Target = Shell;
 
     fn deref(&self) -> &Shell {
-        &self.machine
+        self.machine.shell()
     }
 }

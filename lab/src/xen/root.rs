@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{Host, release};
+use super::{Host, Processor, SHELL_PORT, release};
 use crate::host::{output, script};
 use crate::{Kernel, KernelFiles, initramfs};
 
@@ -37,6 +37,11 @@ pub(super) fn build(host: &Host, kernel: &KernelFiles, folder: &Path) -> Result<
     fs::write(root.join("modules.order"), MODULES.join("\n") + "\n")?;
     fs::write(root.join("poke.c"), include_str!("../../guest/poke.c"))?;
     fs::create_dir(root.join("bin"))?;
+    if host.processor == Processor::Intel {
+        fs::write(root.join("ports.count"), SHELL_PORT.to_string())?;
+        fs::write(root.join("ports.c"), include_str!("../../guest/ports.c"))?;
+        fs::write(root.join("fixture.h"), include_str!("../../guest/fixture.h"))?;
+    }
     for (program, name) in &host.programs {
         output(
             script(r#"strip --strip-debug "$1" -o "bin/$2""#)
