@@ -150,6 +150,11 @@ impl Domain<'_> {
     /// Brings it back from the file that `xl save` wrote, and removes the file.
     pub fn restore(&mut self, file: &str) -> Result<()> {
         self.dom0.run(&format!("xl restore {file} >/dev/null 2>&1 && rm {file}"))?;
+        self.reconnect()
+    }
+
+    /// Finds its shell again, in the domain to which it was restored or migrated.
+    pub fn reconnect(&mut self) -> Result<()> {
         self.console = self.dom0.console(&self.name, self.id())?;
         self.run("true").map(drop)
     }

@@ -18,6 +18,7 @@ mod sources;
 mod storm;
 mod support;
 mod torn;
+mod trace;
 mod user;
 mod volatility;
 mod watch;

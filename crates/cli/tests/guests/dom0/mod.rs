@@ -13,15 +13,12 @@ mod unusual;
 mod user;
 mod vcpus;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Instant;
-
 use exoscope_lab::Kernel;
 use exoscope_lab::xen::GuestType::{Hvm, Pv, Pvh};
 use exoscope_lab::xen::{Config, Dom0, Domain, GuestType, Host, Release};
 
 use crate::oracle::populate;
-use crate::support::{PROGRAM, Result};
+use crate::support::{PROGRAM, Result, play};
 
 #[test]
 fn pv_and_pvh_on_xen_4_17() -> Result {
@@ -184,21 +181,4 @@ fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
     );
     assert_eq!(failed, [""; 0]);
     Ok(())
-}
-
-/// Says whether the scene failed. The next is played all the same.
-fn play(name: &str, scene: impl FnOnce() -> Result) -> bool {
-    let chosen = std::env::var("EXOSCOPE_SCENES");
-    if chosen.is_ok_and(|words| !words.split(' ').any(|word| name.contains(word))) {
-        println!("{name}: left out");
-        return false;
-    }
-    let start = Instant::now();
-    let outcome = catch_unwind(AssertUnwindSafe(|| scene().unwrap()));
-    println!(
-        "{name}: {} in {:.0?}",
-        if outcome.is_ok() { "ok" } else { "FAILED" },
-        start.elapsed()
-    );
-    outcome.is_err()
 }

@@ -1,0 +1,197 @@
+//! Breakpoints through the GDB stub of stock QEMU.
+
+use std::io::{Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::thread;
+
+use exoscope_lab::{Guest, Kernel, Machine, Monitor, Ram};
+use serde_json::json;
+
+use super::bed::{Bed, Place};
+use super::refusals::refuse;
+use super::{calls, hiding, perform, refusals, survival};
+use crate::support::{Result, on_each_kernel, qmp};
+
+const METHODS: [&str; 2] = ["--method skip", "--method repair"];
+
+fn machine(kernel: Kernel) -> Machine {
+    Machine { cpus: 2, isolation: true, ..Machine::new(kernel) }
+}
+
+fn bed(guest: &Guest) -> Bed<'_> {
+    Bed { guest, host: Place::Qemu(guest), target: qmp(guest) }
+}
+
+on_each_kernel!(calls_are_traced, quick: linux_6_12 V6_12; slow: linux_5_10 V5_10, linux_6_1 V6_1, linux_6_12_rt V6_12_RT, linux_7 V7);
+
+fn calls_are_traced(kernel: Kernel) -> Result {
+    let guest = machine(kernel).boot()?;
+    let bed = &bed(&guest);
+    perform(&[
+        ("arguments", &|| calls::arguments_are_decoded(bed)),
+        ("table", &|| calls::a_table_is_safe_for_a_terminal(bed)),
+        ("functions", &|| calls::functions_have_their_types_and_filters_hold(bed)),
+        ("once by skip", &|| calls::each_is_seen_once(bed, "skip", "", 200)),
+        ("once by repair", &|| calls::each_is_seen_once(bed, "repair", "--results", 50)),
+        ("exact", &|| calls::brief_lives_are_all_reported(bed)),
+        ("module", &|| calls::a_modules_function_is_traced_until_it_goes(bed)),
+        ("checksum", &|| hiding::the_kernels_checksum_holds(bed, "", true)),
+        ("process", &|| hiding::a_process_reads_patches_and_debugs_its_code(bed, "")),
+        ("patches", &|| hiding::the_kernel_patches_itself(bed, "")),
+        ("refusals", &|| refusals::bad_sites_and_a_second_tracer(bed)),
+        ("library", &|| {
+            survival::the_library_removes_a_hook_on_drop_and_on_a_panic(bed, &["skip", "repair"], 2)
+        }),
+        ("ends", &|| survival::every_end_leaves_no_trap(bed, &METHODS, 2)),
+        ("two kills", &|| survival::the_next_start_removes_what_two_kills_leave(bed, "")),
+        ("pause", &|| a_pause_of_anothers_is_kept(bed, &guest)),
+    ])
+}
+
+#[test]
+#[ignore = "slow"]
+fn ten_thousand_calls_are_each_seen_once() -> Result {
+    let guest = machine(Kernel::V6_1).boot()?;
+    let bed = &bed(&guest);
+    calls::a_slow_reader_does_not_stall_the_guest(bed)?;
+    ["skip", "repair"]
+        .into_iter()
+        .try_for_each(|method| calls::each_is_seen_once(bed, method, "", 10_000))
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_hundred_ends_of_each_kind_leave_no_trap() -> Result {
+    let guest = machine(Kernel::V6_1).boot()?;
+    let bed = &bed(&guest);
+    survival::every_end_leaves_no_trap(bed, &METHODS, 100)?;
+    survival::the_library_removes_a_hook_on_drop_and_on_a_panic(bed, &["skip", "repair"], 100)
+}
+
+fn a_pause_of_anothers_is_kept(bed: &Bed<'_>, guest: &Guest) -> Result {
+    let status = || guest.qmp("query-status", json!({})).map(|status| status["status"].clone());
+    let mut trace = bed.attach("trace --syscall getpriority")?;
+    guest.run("calls count 2")?;
+    for _ in 0..2 {
+        guest.qmp("stop", json!({}))?;
+        trace.next("paused")?;
+        assert_eq!(status()?, "paused");
+        guest.qmp("cont", json!({}))?;
+        guest.run("calls count 2")?;
+        trace.next("resumed")?;
+    }
+    guest.qmp("stop", json!({}))?;
+    trace.stop()?;
+    assert_eq!((status()?, trace.of_kind("call").len()), (json!("paused"), 6));
+    assert_eq!(bed.run("exoscope trace $GUEST --syscall sync --duration 0")?.status, Some(0));
+    assert_eq!(status()?, "paused");
+    guest.qmp("cont", json!({}))?;
+    guest.run("calls count 2").map(drop)
+}
+
+/// Passes a connection on, but refuses a fifth hardware breakpoint as KVM does.
+fn with_four_registers(listener: &UnixListener, stub: &Path) -> Result {
+    let (mut client, mut stub) = (listener.accept()?.0, UnixStream::connect(stub)?);
+    let (mut replies, mut to_client) = (stub.try_clone()?, client.try_clone()?);
+    thread::spawn(move || std::io::copy(&mut replies, &mut to_client));
+    let (mut bytes, mut used) = ([0; 4096], 0);
+    loop {
+        let len = client.read(&mut bytes)?;
+        match String::from_utf8_lossy(&bytes[..len]) {
+            _ if len == 0 => return Ok(stub.shutdown(std::net::Shutdown::Both)?),
+            text if text.contains("$Z1") && used == 4 => client.write_all(b"+$E22#a9")?,
+            text => {
+                used += text.matches("$Z1").count();
+                stub.write_all(&bytes[..len])?;
+            }
+        }
+    }
+}
+
+/// As under libvirt: no monitor, private RAM, and a stub on the command line.
+#[test]
+#[ignore = "slow"]
+fn a_stub_of_the_users_own_is_found_and_shared() -> Result {
+    let folder = tempfile::tempdir()?;
+    let socket = folder.path().join("gdb");
+    let qemu_arguments =
+        vec!["-gdb".into(), format!("unix:{},server=on,wait=off", socket.display())];
+    let guest = Machine {
+        monitor: Monitor::None,
+        ram: Ram::Private,
+        qemu_arguments,
+        ..machine(Kernel::V6_1)
+    }
+    .boot()?;
+    let bed = &Bed { target: guest.name().into(), ..bed(&guest) };
+    calls::arguments_are_decoded(bed)?;
+    calls::each_is_seen_once(bed, "skip", &format!("--gdb {}", socket.display()), 100)?;
+    survival::every_end_leaves_no_trap(bed, &METHODS, 6)?;
+    survival::the_next_start_removes_what_two_kills_leave(bed, "")?;
+    refuse(bed, "--syscall sync --method emulation", &["needs Xen"])?;
+    refuse(bed, "--syscall sync --gdb /no/such", &["cannot connect to /no/such"])?;
+
+    // QEMU accepts our abandoned connection once the debugger has left.
+    let mut debugger = UnixStream::connect(&socket)?;
+    refuse(bed, "--syscall sync", &["a debugger holds it"])?;
+    debugger.write_all(b"$D;1#b0")?;
+    drop(debugger);
+    guest.run("calls count 4")?;
+    calls::each_is_seen_once(bed, "skip", "", 10)?;
+
+    let limited = folder.path().join("limited");
+    let listener = UnixListener::bind(&limited)?;
+    thread::spawn(move || while with_four_registers(&listener, &socket).is_ok() {});
+    let options = format!("--gdb {} --syscall chdir mkdir getpriority", limited.display());
+    refuse(bed, &format!("{options} --hiding hardware"), &["no hardware breakpoint is left"])?;
+    let mut trace = bed.attach(&format!("trace {options}"))?;
+    assert_eq!(trace.records[0]["hiding"], "off");
+    trace.lines.until(|line| line.contains("the guest can read its breakpoints"))?;
+    guest.run("calls count 4")?;
+    trace.stop()?;
+    assert_eq!(trace.of_kind("call").len(), 4);
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow"]
+fn reboots_are_followed_and_a_migration_ends_the_trace() -> Result {
+    let mut guest = machine(Kernel::V6_1).boot()?;
+    {
+        let bed = &bed(&guest);
+        let mut trace = bed.attach("trace --syscall getpriority")?;
+        for restart in [Guest::reboot, Guest::reset] {
+            restart(&guest)?;
+            trace.next("rebooted")?;
+            trace.next("attached")?;
+            guest.run("calls count 4")?;
+        }
+        let file = guest.folder().join("migrated");
+        guest.qmp("migrate-set-parameters", json!({"max-bandwidth": 1 << 20}))?;
+        guest.qmp("migrate", json!({"uri": format!("exec:cat >{}", file.display())}))?;
+        guest.run("sleep 1; calls count 4")?;
+        assert_eq!((trace.wait()?, trace.of_kind("call").len()), (2, 8));
+        assert!(trace.warnings.concat().contains("it is being migrated"), "{:?}", trace.warnings);
+        refuse(bed, "--syscall sync", &["it is being migrated"])?;
+        guest.qmp("migrate_cancel", json!({}))?;
+        guest.run("sleep 1; calls count 4")?;
+
+        // With no hit, the first that we hear is the last stop. The guest must stay stopped here.
+        let mut trace = bed.attach("trace --syscall getpriority")?;
+        guest.qmp("migrate-set-parameters", json!({"max-bandwidth": 1 << 30}))?;
+        guest.qmp("migrate", json!({"uri": "exec:cat >/dev/null"}))?;
+        assert_eq!(trace.wait()?, 2);
+        assert_eq!(guest.qmp("query-status", json!({}))?["status"], "postmigrate");
+        guest.qmp("cont", json!({}))?;
+        guest.run("calls count 4")?;
+
+        let mut trace = bed.attach("trace --syscall getpriority")?;
+        bed.shell(&format!("kill {}", guest.pid()))?;
+        assert_eq!(
+            (trace.next("detached")?["reason"].clone(), trace.wait()?),
+            (json!("QEMU has exited"), 0)
+        );
+    }
+    guest.kill()
+}
