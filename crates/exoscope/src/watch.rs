@@ -113,9 +113,11 @@ impl Watch {
         if self.happenings.take().is_none() {
             return Ok(Vec::new());
         }
-        let events = self.sweep();
+        let mut events = self.sweep()?;
+        // This one finds that the last module is gone again.
         self.watcher.set_feed(None);
-        events
+        events.extend(self.sweep()?);
+        Ok(events)
     }
 
     /// The hypervisor's name for the guest, or the image's path.
