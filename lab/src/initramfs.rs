@@ -13,7 +13,9 @@ use crate::kernel::KernelFiles;
 
 const INIT: &str = include_str!("../guest/init");
 /// Each `.c` file becomes a program.
-const SOURCES: [(&str, &str); 4] = [
+const SOURCES: [(&str, &str); 6] = [
+    ("bpbench.c", include_str!("../guest/bpbench.c")),
+    ("calls.c", include_str!("../guest/calls.c")),
     ("fixture.h", include_str!("../guest/fixture.h")),
     ("holder.c", include_str!("../guest/holder.c")),
     ("marks.c", include_str!("../guest/marks.c")),
