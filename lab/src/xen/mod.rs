@@ -1,5 +1,6 @@
 //! Real Xen on an emulated machine, with a shell in dom0 and in each guest.
 
+mod bare;
 mod bochs;
 mod domain;
 mod emulator;

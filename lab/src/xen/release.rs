@@ -13,7 +13,7 @@ use crate::host::{output, script};
 pub struct Release {
     /// Its number, such as `4.17`.
     pub version: &'static str,
-    suite: &'static str,
+    pub(super) suite: &'static str,
 }
 
 impl Release {
