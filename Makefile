@@ -1,7 +1,7 @@
 CARGO ?= cargo
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: build demo demo-xen study test test-slow bench lint setup kernels
+.PHONY: build demo demo-xen study test test-slow bench bpbench lint setup kernels
 
 build:
 	$(CARGO) build --release --locked
@@ -27,6 +27,11 @@ test-slow: kernels
 bench:
 	@lab/setup.sh strace time python3-venv
 	$(CARGO) bench --locked --bench reach -- $(ONLY)
+
+bpbench:
+	@$(if $(TARGET),,lab/setup.sh gdb)
+	$(CARGO) build --release --locked --package exoscope-cli --example hold
+	$(CARGO) bench --locked --package exoscope-cli --bench bpbench -- $(ONLY)
 
 lint:
 	@lab/setup.sh shellcheck

@@ -178,7 +178,9 @@ impl PageTables {
         let (mut in_all, mut in_any) = (!0, 0);
         loop {
             found = entry(view, PhysAddr(found & FRAME), at, level)?;
-            (in_all, in_any) = (in_all & found, in_any | found);
+            // Page-table isolation forbids execution at the top of the kernel's copy of a process's tables.
+            let is_top = level == self.levels as u32;
+            (in_all, in_any) = (in_all & found, if is_top { 0 } else { in_any | found });
             if level == 1 || found & LARGE != 0 {
                 break;
             }

@@ -91,7 +91,7 @@ pub fn the_kernel_patches_itself(bed: &Bed<'_>, options: &str) -> Result {
     let uses = [
         (format!("echo p:entry {FUNCTION} >kprobe_events && echo 1 >events/kprobes/enable"), "entry:", "echo 0 >events/kprobes/enable && echo >kprobe_events"),
         (
-            format!("echo 0 >/proc/sys/debug/kprobes-optimization && echo p:inside {FUNCTION}+5 >kprobe_events && echo 1 >events/kprobes/enable"),
+            format!("echo 0 >/proc/sys/debug/kprobes-optimization && {{ echo p:inside {FUNCTION}+5 || true; }} >kprobe_events 2>/dev/null; grep -q . kprobe_events || echo p:inside {FUNCTION}+9 >kprobe_events && echo 1 >events/kprobes/enable"),
             "inside:",
             "echo 0 >events/kprobes/enable && echo >kprobe_events",
         ),

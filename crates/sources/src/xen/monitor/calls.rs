@@ -162,7 +162,9 @@ impl Calls {
     /// Whether frames can be given rights, which takes Intel's EPT.
     pub fn has_rights(self) -> bool {
         const DEFAULT: u64 = !0;
-        self.access(true, DEFAULT, Rights::All).is_ok()
+        // Xen looks at the processor first, and then for a listener.
+        let error = self.access(true, DEFAULT, Rights::All).err();
+        error.is_none_or(|error| error.raw_os_error() == Some(libc::ENODEV))
     }
 
     pub fn set_rights(self, view: View, frame: u64, rights: Rights) -> io::Result<()> {

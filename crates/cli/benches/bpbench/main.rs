@@ -1,0 +1,178 @@
+//! What a breakpoint costs a guest, by each method. The guest times itself with `lab/guest/bpbench.c`.
+//!
+//! With `TARGET` and `SSH` set, it measures that guest of this host's. Otherwise it boots the lab's Xen
+//! and QEMU, or the one that its argument names.
+
+mod plot;
+mod rig;
+mod table;
+
+use std::path::Path;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use exoscope_lab::xen::{Config, GuestType, Host, Processor, Release};
+use exoscope_lab::{Kernel, Machine, has_kvm};
+
+use self::rig::{Holder, Rig};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_exoscope");
+const KERNEL: Kernel = Kernel::V6_1;
+const WORKLOADS: [&str; 5] =
+    ["timer", "execute-breakpoint", "execute-page", "read-breakpoint", "read-page"];
+const ON_XEN: [&str; 5] =
+    ["skip answer", "emulation answer", "altp2m-fast view", "repair answer", "altp2m view"];
+const ON_QEMU: [&str; 2] = ["skip hardware", "repair hardware"];
+/// What the two workloads that read must get: a return, and 4095 no-ops with it.
+const TRUE_READS: [u64; 5] = [0, 0, 0, 0xc3, 4095 * 0x90 + 0xc3];
+
+/// One way of holding the breakpoint, and the ticks of each repeat of each workload.
+pub struct Row {
+    name: String,
+    holder: Option<Holder>,
+    samples: [Vec<u64>; 5],
+}
+
+/// How long to measure.
+struct Effort {
+    /// The rows take turns, so that a noisy host treats them alike.
+    rounds: usize,
+    repeats: usize,
+    /// Reading the page can be 4096 hits.
+    page_reads: usize,
+}
+
+impl Row {
+    fn new(name: &str, holder: Option<Holder>) -> Self {
+        Self { name: name.into(), holder, samples: Default::default() }
+    }
+
+    fn ours(choices: &[&'static str]) -> Vec<Self> {
+        let row = |choice: &&'static str| {
+            Self::new(&choice.replace(' ', ", "), Some(Holder::Ours(choice)))
+        };
+        [Self::new("no breakpoint", None)].into_iter().chain(choices.iter().map(row)).collect()
+    }
+
+    fn measure(&mut self, rig: &Rig<'_>, effort: &Effort) -> Result<()> {
+        let held = self.holder.as_ref().map(|holder| rig.hold(holder)).transpose()?;
+        let is_baseline = matches!(self.holder, Some(Holder::Bare(_) | Holder::Gdb(_)));
+        for (index, workload) in WORKLOADS.iter().enumerate().take(if is_baseline { 3 } else { 5 })
+        {
+            let repeats = if index == 4 { effort.page_reads } else { effort.repeats };
+            let reply = rig.ask(&format!("{workload} {repeats}"))?;
+            let numbers: Vec<u64> =
+                reply.split(' ').skip(1).map(str::parse).collect::<Result<_, _>>()?;
+            ensure!(numbers[0] == TRUE_READS[index], "{workload} saw the breakpoint");
+            self.samples[index].extend(&numbers[1..]);
+        }
+        let hits = held.map_or(Ok(2 * effort.repeats), |held| held.release())?;
+        ensure!(
+            hits == 2 * effort.repeats,
+            "there were {hits} hits, and not {}",
+            2 * effort.repeats
+        );
+        Ok(())
+    }
+}
+
+fn run(
+    rig: &Rig<'_>,
+    (name, title): (&str, &str),
+    mut rows: Vec<Row>,
+    effort: &Effort,
+    counts_instructions: bool,
+) -> Result<()> {
+    for round in 0..effort.rounds {
+        for row in &mut rows {
+            eprintln!("{name}, round {}: {}", round + 1, row.name);
+            row.measure(rig, effort).with_context(|| row.name.clone())?;
+        }
+    }
+    let unit = if counts_instructions {
+        (1.0, "instructions")
+    } else {
+        (rig.ask("rate")?.parse::<f64>()? / 1e6, "µs")
+    };
+    rows.iter_mut().flat_map(|row| &mut row.samples).for_each(|samples| samples.sort_unstable());
+    let folder = Path::new(PROGRAM).ancestors().nth(2).context("no target folder")?.join("bpbench");
+    fs::create_dir_all(&folder)?;
+    let (table, picture) = (table::render(title, &rows, unit), folder.join(format!("{name}.svg")));
+    fs::write(folder.join(format!("{name}.md")), &table)?;
+    plot::draw(&picture, title, &rows, unit)?;
+    println!("{table}\nThe box plot is {}\n", picture.display());
+    Ok(())
+}
+
+fn lab_xen() -> Result<()> {
+    let mut host = Host {
+        processor: Processor::Intel,
+        guest_mib: 384,
+        ..Host::new(Release::V4_17, KERNEL, PROGRAM)
+    };
+    host.programs = vec![(rig::hold_program(), "hold"), (Release::V4_17.bare_loop()?, "bare")];
+    let dom0 = host.boot()?;
+    let domain = dom0.create(&Config {
+        settings: r#"altp2m="external";"#.into(),
+        ..Config::new(GuestType::Pvh, KERNEL)
+    })?;
+    let rig = Rig::start(
+        Box::new(|line| domain.run(line)),
+        Some(&dom0),
+        format!("xen:{}", domain.id()),
+        "bpbench",
+    )?;
+    let mut rows = Row::ours(&ON_XEN);
+    let bare = |method| Row::new(&format!("{method}, bare C loop"), Some(Holder::Bare(method)));
+    rows.extend(["emulation", "altp2m-fast", "repair", "altp2m"].map(bare));
+    let effort = Effort { rounds: 1, repeats: 1001, page_reads: 3 };
+    run(&rig, ("xen", "Xen 4.17 on Bochs (emulated)"), rows, &effort, true)
+}
+
+fn lab_qemu() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let socket = folder.path().join("gdb");
+    let qemu_arguments =
+        vec!["-gdb".into(), format!("unix:{},server=on,wait=off", socket.display())];
+    let guest = Machine { qemu_arguments, ..Machine::new(KERNEL) }.boot()?;
+    let rig = Rig::start(Box::new(|line| guest.run(line)), None, guest.name().into(), "bpbench")?;
+    let mut rows = Row::ours(&ON_QEMU);
+    rows.push(Row::new("gdb", Some(Holder::Gdb(socket))));
+    let title = if has_kvm() { "QEMU with KVM" } else { "QEMU (emulated)" };
+    run(&rig, ("qemu", title), rows, &Effort { rounds: 5, repeats: 200, page_reads: 200 }, false)
+}
+
+fn own_guest(target: String) -> Result<()> {
+    let ssh =
+        env::var("SSH").context("SSH must be a command that runs its argument in the guest")?;
+    let is_xen = exoscope::xen().is_some_and(|xen| xen.is_dom0);
+    let program = rig::install(&ssh)?;
+    let rig = Rig::start(Box::new(|line| rig::remote(&ssh, line)), None, target.clone(), &program)?;
+    let mut rows = Row::ours(if is_xen { &ON_XEN } else { &ON_QEMU });
+    rows.retain(|row| {
+        let problem = row.holder.as_ref().and_then(|holder| holder.problem(&target));
+        problem.inspect(|problem| eprintln!("{} is left out: {problem}", row.name)).is_none()
+    });
+    let repeats = env::var("REPEATS")
+        .map_or(Ok(if is_xen { 20_000 } else { 2000 }), |text| text.parse())
+        .context("REPEATS")?;
+    run(
+        &rig,
+        ("guest", &target),
+        rows,
+        &Effort { rounds: 10, repeats, page_reads: repeats.div_ceil(2000) },
+        false,
+    )
+}
+
+fn main() -> Result<()> {
+    if let Ok(target) = env::var("TARGET") {
+        return own_guest(target);
+    }
+    let chosen: Vec<String> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    ensure!(chosen.iter().all(|word| word == "xen" || word == "qemu"), "ONLY takes xen or qemu");
+    let labs: [(&str, fn() -> _); 2] = [("qemu", lab_qemu), ("xen", lab_xen)];
+    labs.iter()
+        .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|word| word == name))
+        .try_for_each(|(_, lab)| lab())
+}
