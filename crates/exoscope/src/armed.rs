@@ -22,13 +22,14 @@ pub(crate) struct Armed {
     options: BreakpointOptions,
     start: Start,
     session: Option<Box<dyn Session>>,
+    has_started: bool,
     /// When the breakpoints ended, if the watcher has not seen the boot end too.
     lost_at: Option<Instant>,
 }
 
 impl Armed {
     pub fn new(target: OsString, options: BreakpointOptions, start: Start) -> Self {
-        Self { target, options, start, session: None, lost_at: None }
+        Self { target, options, start, session: None, has_started: false, lost_at: None }
     }
 
     pub fn setup(&self) -> Option<&Setup> {
@@ -56,8 +57,15 @@ impl Armed {
                 source.target.as_ref().unwrap_or(&self.target),
                 &self.options,
             )?;
-            self.session =
-                Some((self.start)(subject, &self.options).map_err(|fault| self.error(fault))?);
+            match (self.start)(subject, &self.options) {
+                Ok(session) => self.session = Some(session),
+                Err(Fault::Leaving) if self.has_started => {
+                    self.lost_at = Some(Instant::now());
+                    return Ok(());
+                }
+                Err(fault) => return Err(self.error(fault)),
+            }
+            self.has_started = true;
             events.extend(is_back.then(|| Event::Warning("the breakpoints are back".into())));
         }
         events

@@ -2,7 +2,7 @@
 
 use exoscope_linux::{Look, LookError};
 use exoscope_memory::{Refusal, Run};
-use exoscope_sources::{Door, Waker};
+use exoscope_sources::{Door, Lookout, Waker};
 use foldhash::HashMap;
 
 use crate::backend::{Backend, Key};
@@ -47,6 +47,8 @@ pub(crate) struct Traps<'a> {
     backend: Box<dyn Backend>,
     /// Xen's, since QEMU has nothing to plan.
     plan: Option<Plan>,
+    /// For a guest that has views.
+    lookout: Option<Lookout>,
     hooks: HashMap<Key, Vec<Hook>>,
     /// Those whose page has gone, and may come back.
     waiting: Vec<Hook>,
@@ -89,11 +91,13 @@ impl<'a> Traps<'a> {
                 .map(|place| vet(plan, place, options.method))
                 .collect::<Result<Vec<_>, _>>()
         };
+        let mut lookout = None;
         let (plan, mut methods, backend): (_, _, Box<dyn Backend>) = match door {
             Door::Xen(door) => {
                 let claimed = door.claim()?;
                 let plan = Plan::new(&claimed.abilities, options)?;
-                ensure_staying(sight)?;
+                lookout = plan.has_views.then(|| door.lookout());
+                ensure_staying(sight, &mut lookout)?;
                 (Some(plan), vet_all(Some(plan))?, Box::new(Xen::start(claimed, plan)?))
             }
             Door::Qemu(door) => {
@@ -108,6 +112,7 @@ impl<'a> Traps<'a> {
             warnings: Vec::new(),
             backend,
             plan,
+            lookout,
             hooks,
             waiting: Vec::new(),
         };
@@ -127,7 +132,7 @@ impl<'a> Traps<'a> {
         let methods = methods.chunk_by(|a, b| a == b).map(|same| (same[0], same.len())).collect();
         if plan.is_some_and(|plan| plan.has_views) {
             traps.warnings.push(
-                "stop tracing before a live migration, which crashes a guest that has altp2m views"
+                "stop tracing before a live migration by any tool but `xl`: it would crash a guest that has altp2m views"
                     .into(),
             );
         }
@@ -220,7 +225,7 @@ impl<'a> Traps<'a> {
     pub fn tend(&mut self) -> Result<(), Fault> {
         let sight = self.sight;
         sight.source.check_presence().map_err(LookError::Lost)?;
-        ensure_staying(sight)?;
+        ensure_staying(sight, &mut self.lookout)?;
         self.backend.tend(&|key| judge(sight, &self.hooks, key))?;
         sight.look_once(|look| self.follow_code(look))?.map_err(Fault::from)
     }
@@ -263,9 +268,12 @@ fn judge(sight: &Sight<'_>, hooks: &HashMap<Key, Vec<Hook>>, key: Key) -> bool {
     hooks.get(&key).is_some_and(|hooks| hooks.iter().any(is_sound))
 }
 
-fn ensure_staying(sight: &Sight<'_>) -> Result<(), Fault> {
-    match sight.source.run_of_only_boot() {
-        Some(run) if run == Run::Suspended || run.has_ended() => Err(Fault::Leaving),
-        _ => Ok(()),
+fn ensure_staying(sight: &Sight<'_>, lookout: &mut Option<Lookout>) -> Result<(), Fault> {
+    let has_stopped = |run: Run| run == Run::Suspended || run.has_ended();
+    if sight.source.run_of_only_boot().is_some_and(has_stopped)
+        || lookout.as_mut().is_some_and(Lookout::sees_migration)
+    {
+        return Err(Fault::Leaving);
     }
+    Ok(())
 }

@@ -24,8 +24,8 @@ pub use qemu::{Kind, Stub, StubDoor};
 pub use target::{Vm, open, vms};
 pub use traps::{Door, Waker};
 pub use xen::{
-    Abilities, Action, Answer, Cause, Claimed, Frame, MAX_READ, Monitor, MonitorDoor, Request,
-    Rights, View, Violation, XenHost, xen_host,
+    Abilities, Action, Answer, Cause, Claimed, Frame, Lookout, MAX_READ, Monitor, MonitorDoor,
+    Request, Rights, View, Violation, XenHost, xen_host,
 };
 
 /// A target that has been opened.

@@ -218,3 +218,20 @@ fn our_traps_are_no_finding_and_mask_none(bed: &Bed<'_>, domain: &Domain<'_>) ->
     assert_eq!(check()?.clean_rows(), [json!(null); 0]);
     Ok(())
 }
+
+#[test]
+#[ignore = "slow"]
+fn views_go_before_a_live_migration() -> Result {
+    let dom0 = boot(Processor::Intel)?;
+    let mut domain = create(&dom0, r#"altp2m="external";"#)?;
+    let host = Bed { guest: &dom0, host: Place::Xen(&dom0), target: "xen:pvh".into() };
+    let mut trace = host.attach("trace --syscall getpriority --method altp2m-fast")?;
+    // The wait stands for a connection to another host.
+    dom0.run_long("xl migrate -s '' pvh 'sleep 0.5; xl migrate-receive'")?;
+    domain.reconnect()?;
+    trace.next("restored")?;
+    domain.run("calls count 3")?;
+    trace.signal("TERM")?;
+    assert_eq!((trace.wait()?, trace.of_kind("call").len()), (0, 3));
+    Ok(())
+}

@@ -7,7 +7,7 @@ use exoscope_memory::Refusal;
 use super::calls::{Calls, RingOrder, Topic};
 use super::ring::VERSION;
 use super::undo::undo;
-use super::{Monitor, refused};
+use super::{Lookout, Monitor, refused};
 use crate::traps::{Claim, Shelf};
 use crate::xen::domain::Domain;
 
@@ -87,6 +87,11 @@ impl MonitorDoor {
             ),
             views,
         })
+    }
+
+    /// What sees a live migration of the domain coming.
+    pub fn lookout(&self) -> Lookout {
+        Lookout::new(self.0.id)
     }
 
     /// Takes the domain, and undoes whatever an earlier tracer has left in it.

@@ -6,6 +6,7 @@ mod calls;
 mod channel;
 mod door;
 mod frame;
+mod migration;
 mod ring;
 mod undo;
 
@@ -18,6 +19,7 @@ use self::calls::{Calls, RingOrder, Topic};
 use self::channel::{Channels, DeviceModel};
 pub use self::door::{Abilities, Claimed, MonitorDoor};
 pub use self::frame::Frame;
+pub use self::migration::Lookout;
 use self::ring::Ring;
 pub use self::ring::{Action, Answer, Cause, MAX_READ, Request, Violation};
 use self::undo::undo;
