@@ -30,8 +30,8 @@ bench:
 
 bpbench:
 	@$(if $(TARGET),,lab/setup.sh gdb)
-	$(CARGO) build --release --locked --package exoscope-cli --example hold
-	$(CARGO) bench --locked --package exoscope-cli --bench bpbench -- $(ONLY)
+	$(CARGO) build --release --locked --package exoscope-cli --example hold --example bpbench
+	$(TARGET_DIR)/release/examples/bpbench $(ONLY)
 
 lint:
 	@lab/setup.sh shellcheck

@@ -187,13 +187,18 @@ impl Place {
         self.is_mapped(look) && (self.is_anchored || self.starts_an_instruction(look))
     }
 
-    /// The same instruction, wherever its page is now.
+    /// Whether its address leads to another page now. An entry can be empty for a moment.
+    pub fn has_moved(&self, look: &Look<'_>) -> bool {
+        self.tables.reach(look.space.view(), self.at).is_ok_and(|reach| reach.at != self.physical)
+    }
+
+    /// The same site in a process, wherever its page is now.
     pub fn find_again(&self, look: &Look<'_>) -> Option<Self> {
         let place =
             Self { is_anchored: self.is_anchored, ..Self::new(look, self.at, self.process).ok()? };
         let len = self.code.instruction.len();
-        let is_same = place.code.bytes[..len] == self.code.bytes[..len] || place.code.is_int3();
-        (is_same && place.is_sound(look)).then_some(Self { code: self.code, ..place })
+        let is_same = place.code.bytes[..len] == self.code.bytes[..len];
+        (is_same || place.starts_an_instruction(look)).then_some(place)
     }
 
     /// Whether a vCPU that has stopped at its breakpoint runs this code, and not another use of the

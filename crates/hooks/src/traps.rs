@@ -233,8 +233,8 @@ impl<'a> Traps<'a> {
     fn follow_code(&mut self, look: &Look<'_>) -> Result<(), Refusal> {
         let is_bound = self.backend.is_bound_to_pages();
         let has_moved = |place: &Place| match place.process {
-            Some(_) if !is_bound => place.is_orphaned(look),
-            _ => !place.is_fixed && !place.is_mapped(look),
+            Some(_) => place.is_orphaned(look) || is_bound && place.has_moved(look),
+            None => !place.is_fixed && !place.is_mapped(look),
         };
         let lost = self.take_out(|has_trap, hook| !has_trap || has_moved(&hook.place))?;
         let newly_lost = lost.len();
@@ -244,6 +244,10 @@ impl<'a> Traps<'a> {
                 self.warnings.push(format!(
                     "{at} is no longer traced: process {} has exited, or runs another program",
                     task.pid
+                ));
+            } else if hook.place.process.is_none() {
+                self.warnings.push(format!(
+                    "{at} is no longer traced: its code has been removed or overwritten"
                 ));
             } else if let Some(place) = hook.place.find_again(look) {
                 self.install(Hook { place, ..hook })?;

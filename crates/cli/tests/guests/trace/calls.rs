@@ -108,7 +108,7 @@ pub fn a_modules_function_is_traced_until_it_goes(bed: &Bed<'_>) -> Result {
     bed.guest.run("cat /proc/net/dev")?;
     trace.next_where("call", |call| call["name"] == "cat")?;
     bed.guest.run("rmmod dummy")?;
-    trace.lines.until(|line| line.contains("is not traced until its code is back"))?;
+    trace.lines.until(|line| line.contains("its code has been removed"))?;
     bed.guest.run("insmod /modules/nls_utf8.ko && rmmod nls_utf8")?;
     trace.stop()
 }

@@ -49,7 +49,11 @@ pub fn the_kernels_checksum_holds(bed: &Bed<'_>, options: &str, is_hidden: bool)
 }
 
 /// Each instruction has a breakpoint: a push, a move, an address, a pop and a return.
-pub fn a_process_reads_patches_and_debugs_its_code(bed: &Bed<'_>, options: &str) -> Result {
+pub fn a_process_reads_patches_and_debugs_its_code(
+    bed: &Bed<'_>,
+    options: &str,
+    reads: bool,
+) -> Result {
     let function = Function::start(bed)?;
     let (before, sites) = (
         function.ask("sum")?,
@@ -61,7 +65,7 @@ pub fn a_process_reads_patches_and_debugs_its_code(bed: &Bed<'_>, options: &str)
         sites.join(",")
     ))?;
     assert_eq!(function.ask("call 3")?, "ok");
-    assert_eq!(function.ask("sum")?, before);
+    assert!(!reads || function.ask("sum")? == before);
     for step in ["debug", "patch", "call 3", "debug"] {
         assert_eq!(function.ask(step)?, "ok", "{step}");
     }

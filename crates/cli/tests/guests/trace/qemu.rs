@@ -37,7 +37,7 @@ fn calls_are_traced(kernel: Kernel) -> Result {
         ("exact", &|| calls::brief_lives_are_all_reported(bed)),
         ("module", &|| calls::a_modules_function_is_traced_until_it_goes(bed)),
         ("checksum", &|| hiding::the_kernels_checksum_holds(bed, "", true)),
-        ("process", &|| hiding::a_process_reads_patches_and_debugs_its_code(bed, "")),
+        ("process", &|| hiding::a_process_reads_patches_and_debugs_its_code(bed, "", true)),
         ("patches", &|| hiding::the_kernel_patches_itself(bed, "")),
         ("refusals", &|| refusals::bad_sites_and_a_second_tracer(bed)),
         ("library", &|| {

@@ -50,12 +50,22 @@ fn calls_are_traced_and_hidden() -> Result {
             ("checksum off", &|| hiding::the_kernels_checksum_holds(bed, "--hiding off", false)),
             ("checksum answer", &|| hiding::the_kernels_checksum_holds(bed, "", true)),
             ("checksum view", &|| hiding::the_kernels_checksum_holds(bed, "--hiding view", true)),
-            ("process answer", &|| hiding::a_process_reads_patches_and_debugs_its_code(bed, "")),
+            ("process answer", &|| {
+                hiding::a_process_reads_patches_and_debugs_its_code(bed, "", true)
+            }),
             ("process view", &|| {
-                hiding::a_process_reads_patches_and_debugs_its_code(bed, "--method altp2m-fast")
+                hiding::a_process_reads_patches_and_debugs_its_code(
+                    bed,
+                    "--method altp2m-fast",
+                    true,
+                )
             }),
             ("process repair", &|| {
-                hiding::a_process_reads_patches_and_debugs_its_code(bed, "--method repair --force")
+                hiding::a_process_reads_patches_and_debugs_its_code(
+                    bed,
+                    "--method repair --force",
+                    false,
+                )
             }),
             ("patches answer", &|| hiding::the_kernel_patches_itself(bed, "")),
             ("patches view", &|| hiding::the_kernel_patches_itself(bed, "--method altp2m")),

@@ -7,7 +7,7 @@ mod plot;
 mod rig;
 mod table;
 
-use std::path::Path;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +16,6 @@ use exoscope_lab::{Kernel, Machine, has_kvm};
 
 use self::rig::{Holder, Rig};
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_exoscope");
 const KERNEL: Kernel = Kernel::V6_1;
 const WORKLOADS: [&str; 5] =
     ["timer", "execute-breakpoint", "execute-page", "read-breakpoint", "read-page"];
@@ -31,6 +30,8 @@ pub struct Row {
     name: String,
     holder: Option<Holder>,
     samples: [Vec<u64>; 5],
+    /// For each round, the host's nanoseconds for one hit. QEMU stops the guest's clock at each.
+    by_host: Vec<u64>,
 }
 
 /// How long to measure.
@@ -38,13 +39,13 @@ struct Effort {
     /// The rows take turns, so that a noisy host treats them alike.
     rounds: usize,
     repeats: usize,
-    /// Reading the page can be 4096 hits.
-    page_reads: usize,
+    /// Reading the page is 4096 hits on Xen, and QEMU's emulation steps through it.
+    of_whole_page: [usize; 2],
 }
 
 impl Row {
     fn new(name: &str, holder: Option<Holder>) -> Self {
-        Self { name: name.into(), holder, samples: Default::default() }
+        Self { name: name.into(), holder, samples: Default::default(), by_host: Vec::new() }
     }
 
     fn ours(choices: &[&'static str]) -> Vec<Self> {
@@ -57,21 +58,23 @@ impl Row {
     fn measure(&mut self, rig: &Rig<'_>, effort: &Effort) -> Result<()> {
         let held = self.holder.as_ref().map(|holder| rig.hold(holder)).transpose()?;
         let is_baseline = matches!(self.holder, Some(Holder::Bare(_) | Holder::Gdb(_)));
+        let (usual, [executions, reads]) = (effort.repeats, effort.of_whole_page);
+        let (repeats, mut times) = ([usual, usual, executions, usual, reads], [Duration::ZERO; 5]);
         for (index, workload) in WORKLOADS.iter().enumerate().take(if is_baseline { 3 } else { 5 })
         {
-            let repeats = if index == 4 { effort.page_reads } else { effort.repeats };
+            let (start, repeats) = (Instant::now(), repeats[index]);
             let reply = rig.ask(&format!("{workload} {repeats}"))?;
+            times[index] = start.elapsed();
             let numbers: Vec<u64> =
                 reply.split(' ').skip(1).map(str::parse).collect::<Result<_, _>>()?;
             ensure!(numbers[0] == TRUE_READS[index], "{workload} saw the breakpoint");
             self.samples[index].extend(&numbers[1..]);
         }
-        let hits = held.map_or(Ok(2 * effort.repeats), |held| held.release())?;
-        ensure!(
-            hits == 2 * effort.repeats,
-            "there were {hits} hits, and not {}",
-            2 * effort.repeats
-        );
+        // The timer's run costs what asking the guest does.
+        self.by_host.push(times[1].saturating_sub(times[0]).as_nanos() as u64 / usual as u64);
+        let expected = usual + executions;
+        let hits = held.map_or(Ok(expected), |held| held.release())?;
+        ensure!(hits == expected, "there were {hits} hits, and not {expected}");
         Ok(())
     }
 }
@@ -95,9 +98,12 @@ fn run(
         (rig.ask("rate")?.parse::<f64>()? / 1e6, "µs")
     };
     rows.iter_mut().flat_map(|row| &mut row.samples).for_each(|samples| samples.sort_unstable());
-    let folder = Path::new(PROGRAM).ancestors().nth(2).context("no target folder")?.join("bpbench");
+    rows.iter_mut().for_each(|row| row.by_host.sort_unstable());
+    let folder =
+        env::current_exe()?.ancestors().nth(3).context("no target folder")?.join("bpbench");
     fs::create_dir_all(&folder)?;
-    let (table, picture) = (table::render(title, &rows, unit), folder.join(format!("{name}.svg")));
+    let (table, picture) =
+        (table::render(title, &rows, unit, !rig.is_xen()), folder.join(format!("{name}.svg")));
     fs::write(folder.join(format!("{name}.md")), &table)?;
     plot::draw(&picture, title, &rows, unit)?;
     println!("{table}\nThe box plot is {}\n", picture.display());
@@ -108,9 +114,9 @@ fn lab_xen() -> Result<()> {
     let mut host = Host {
         processor: Processor::Intel,
         guest_mib: 384,
-        ..Host::new(Release::V4_17, KERNEL, PROGRAM)
+        ..Host::new(Release::V4_17, KERNEL, "")
     };
-    host.programs = vec![(rig::hold_program(), "hold"), (Release::V4_17.bare_loop()?, "bare")];
+    host.programs = vec![(rig::hold_program()?, "hold"), (Release::V4_17.bare_loop()?, "bare")];
     let dom0 = host.boot()?;
     let domain = dom0.create(&Config {
         settings: r#"altp2m="external";"#.into(),
@@ -125,7 +131,7 @@ fn lab_xen() -> Result<()> {
     let mut rows = Row::ours(&ON_XEN);
     let bare = |method| Row::new(&format!("{method}, bare C loop"), Some(Holder::Bare(method)));
     rows.extend(["emulation", "altp2m-fast", "repair", "altp2m"].map(bare));
-    let effort = Effort { rounds: 1, repeats: 1001, page_reads: 3 };
+    let effort = Effort { rounds: 1, repeats: 1001, of_whole_page: [201, 3] };
     run(&rig, ("xen", "Xen 4.17 on Bochs (emulated)"), rows, &effort, true)
 }
 
@@ -139,13 +145,19 @@ fn lab_qemu() -> Result<()> {
     let mut rows = Row::ours(&ON_QEMU);
     rows.push(Row::new("gdb", Some(Holder::Gdb(socket))));
     let title = if has_kvm() { "QEMU with KVM" } else { "QEMU (emulated)" };
-    run(&rig, ("qemu", title), rows, &Effort { rounds: 5, repeats: 200, page_reads: 200 }, false)
+    run(
+        &rig,
+        ("qemu", title),
+        rows,
+        &Effort { rounds: 7, repeats: 500, of_whole_page: [5, 50] },
+        false,
+    )
 }
 
 fn own_guest(target: String) -> Result<()> {
     let ssh =
         env::var("SSH").context("SSH must be a command that runs its argument in the guest")?;
-    let is_xen = exoscope::xen().is_some_and(|xen| xen.is_dom0);
+    let is_xen = rig::is_dom0();
     let program = rig::install(&ssh)?;
     let rig = Rig::start(Box::new(|line| rig::remote(&ssh, line)), None, target.clone(), &program)?;
     let mut rows = Row::ours(if is_xen { &ON_XEN } else { &ON_QEMU });
@@ -160,7 +172,11 @@ fn own_guest(target: String) -> Result<()> {
         &rig,
         ("guest", &target),
         rows,
-        &Effort { rounds: 10, repeats, page_reads: repeats.div_ceil(2000) },
+        &Effort {
+            rounds: 10,
+            repeats,
+            of_whole_page: [repeats.div_ceil(if is_xen { 1 } else { 100 }), repeats.div_ceil(2000)],
+        },
         false,
     )
 }
@@ -169,7 +185,7 @@ fn main() -> Result<()> {
     if let Ok(target) = env::var("TARGET") {
         return own_guest(target);
     }
-    let chosen: Vec<String> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let chosen: Vec<String> = env::args().skip(1).collect();
     ensure!(chosen.iter().all(|word| word == "xen" || word == "qemu"), "ONLY takes xen or qemu");
     let labs: [(&str, fn() -> _); 2] = [("qemu", lab_qemu), ("xen", lab_xen)];
     labs.iter()

@@ -10,35 +10,34 @@ pub fn quantile(samples: &[u64], share: f64) -> Option<f64> {
     Some(*samples.get(((samples.len().max(1) - 1) as f64 * share).round() as usize)? as f64)
 }
 
-pub fn render(title: &str, rows: &[Row], (ticks, unit): (f64, &str)) -> String {
-    let mut text = format!(
-        "{title}: the median of each repeat, in {unit}, with the timer's own cost left in\n\n"
-    );
-    let _ = writeln!(
-        text,
-        "| method, hiding | {} | least hit | hit ÷ baseline's |",
-        WORKLOADS.join(" | ")
-    );
+/// `stops_clock` says that the guest cannot time a hit, so that ratios are the host's.
+pub fn render(title: &str, rows: &[Row], (ticks, unit): (f64, &str), stops_clock: bool) -> String {
+    let mut text = format!("{title}: medians in {unit}, with the timer's own cost left in\n\n");
+    let hit = if stops_clock { "a hit, by the host's clock" } else { "the least hit" };
+    let _ =
+        writeln!(text, "| method, hiding | {} | {hit} | ratio of medians |", WORKLOADS.join(" | "));
     let _ = writeln!(text, "|---|{}", "--:|".repeat(WORKLOADS.len() + 2));
-    let figure = |samples: &[u64], share| {
+    let figure = |value: Option<f64>, ticks: f64| {
         let digits = |value: f64| if ticks == 1.0 || value >= 100.0 { 0 } else { 2 };
-        quantile(samples, share)
-            .map(|value| value / ticks)
-            .map(|value| format!("{value:.*}", digits(value)))
+        value
+            .map(|value| format!("{:.*}", digits(value / ticks), value / ticks))
             .unwrap_or_default()
     };
+    let cost = |row: &Row| quantile(if stops_clock { &row.by_host } else { &row.samples[1] }, 0.5);
     for row in rows {
-        let medians = row.samples.each_ref().map(|samples| figure(samples, 0.5));
-        let ratio = baseline(row, rows).and_then(|other| {
-            let ratio = quantile(&row.samples[1], 0.5)? / quantile(&other.samples[1], 0.5)?;
-            Some(format!("{ratio:.2} of {}", other.name))
-        });
+        let medians = row.samples.each_ref().map(|samples| figure(quantile(samples, 0.5), ticks));
+        let hit = match row.holder {
+            None => String::new(),
+            Some(_) if stops_clock => figure(cost(row), 1e3),
+            Some(_) => figure(quantile(&row.samples[1], 0.0), ticks),
+        };
+        let ratio = baseline(row, rows)
+            .and_then(|other| Some(format!("{:.2} of {}", cost(row)? / cost(other)?, other.name)));
         let _ = writeln!(
             text,
-            "| {} | {} | {} | {} |",
+            "| {} | {} | {hit} | {} |",
             row.name,
             medians.join(" | "),
-            figure(&row.samples[1], 0.0),
             ratio.unwrap_or_default()
         );
     }

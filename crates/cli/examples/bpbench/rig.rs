@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -45,8 +45,12 @@ enum Process<'a> {
     InDom0(Job<'a>),
 }
 
-pub fn hold_program() -> PathBuf {
-    Path::new(super::PROGRAM).with_file_name("examples/hold")
+pub fn hold_program() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name("hold"))
+}
+
+pub fn is_dom0() -> bool {
+    exoscope::xen().is_some_and(|xen| xen.is_dom0)
 }
 
 fn output(command: &mut Command) -> Result<String> {
@@ -109,6 +113,10 @@ impl<'a> Rig<'a> {
         Ok(Self { shell, dom0, target, folder, pid: pid.into(), address: address.into() })
     }
 
+    pub fn is_xen(&self) -> bool {
+        self.dom0.is_some() || is_dom0()
+    }
+
     pub fn ask(&self, line: &str) -> Result<String> {
         (self.shell)(&format!(
             "{{ usleep 50000 2>/dev/null; echo {line} >{0}/in; }} & head -n 1 {0}/out; wait $!",
@@ -119,7 +127,7 @@ impl<'a> Rig<'a> {
     pub fn hold(&self, holder: &'a Holder) -> Result<Held<'a>> {
         let Self { target, pid, address, .. } = self;
         let hold =
-            if self.dom0.is_some() { "hold".into() } else { hold_program().display().to_string() };
+            if self.dom0.is_some() { "hold".into() } else { hold_program()?.display().to_string() };
         let words: Vec<String> = match holder {
             Holder::Ours(choice) => [&hold, target, pid, address]
                 .into_iter()
