@@ -20,7 +20,7 @@ pub struct BreakpointArgs {
     #[arg(long, ignore_case = true, value_parser = one_of(Hiding::ALL, Hiding::name))]
     hiding: Option<Hiding>,
 
-    /// Accept a method that can miss calls, or an address that seems to lie inside an instruction
+    /// Accept what is refused as unsafe, such as a method that can miss calls
     #[arg(long)]
     force: bool,
 }

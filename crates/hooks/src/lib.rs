@@ -10,6 +10,7 @@ mod code;
 mod error;
 mod exact;
 mod options;
+mod owner;
 mod qemu;
 mod runner;
 mod sight;

@@ -41,7 +41,7 @@ pub struct BreakpointOptions {
     pub method: Option<Method>,
     /// The way to hide them. By default it is the best that the host has, which may be none.
     pub hiding: Option<Hiding>,
-    /// Whether to go on with a method that can miss calls, or an address that seems to lie inside an
+    /// Whether to go on with a method that can miss calls, an unhidden breakpoint in a process, or an address that seems to lie inside an
     /// instruction.
     pub force: bool,
     /// The Unix socket of QEMU's GDB stub. By default, it is found or one is started.

@@ -29,6 +29,7 @@ struct Trap {
     physical: PhysAddr,
     original: u8,
     is_fixed: bool,
+    is_in_process: bool,
     may_skip: bool,
     armed_as: Option<Kind>,
     is_in_record: bool,
@@ -95,20 +96,23 @@ impl Qemu {
         if self.wanted != Some(Hiding::Off) && self.stub.insert(at, Kind::Hardware)? {
             return Ok(Kind::Hardware);
         }
-        if self.wanted == Some(Hiding::Hardware) {
+        let trap = self.traps.get_mut(&key).expect("it is being armed");
+        // KVM would write the `int3` into whichever process runs, and into pages that others share.
+        if self.wanted == Some(Hiding::Hardware) || self.stub.has_kvm && trap.is_in_process {
             let cause = format!("no hardware breakpoint is left for {at}: KVM has four");
-            return Err(Refusal::new(cause, "trace fewer calls, or leave --hiding out"));
+            return Err(Refusal::new(
+                cause,
+                "trace fewer calls, or leave --hiding out; an address in a process needs one",
+            ));
         }
-        if let Some(trap) = self.traps.get_mut(&key).filter(|trap| !trap.is_in_record) {
+        if self.stub.has_kvm && !trap.is_in_record {
             self.stub.note_patch(trap.physical, Some(trap.original))?;
             trap.is_in_record = true;
         }
         self.has_software = true;
         let cause = || {
-            Refusal::new(
-                format!("QEMU sets no breakpoint at {at}"),
-                "under KVM, one in a process must be among the first four",
-            )
+            let hint = "with page-table isolation, KVM can only while the guest is in its kernel; try again, or trace fewer calls";
+            Refusal::new(format!("QEMU sets no software breakpoint at {at}"), hint)
         };
         self.stub.insert(at, Kind::Software)?.then_some(Kind::Software).ok_or_else(cause)
     }
@@ -136,6 +140,7 @@ impl Backend for Qemu {
             physical: place.physical,
             original: place.code.bytes[0],
             is_fixed: place.is_fixed,
+            is_in_process: place.process.is_some(),
             may_skip: method != Some(Method::Repair),
             armed_as: None,
             is_in_record: false,
@@ -152,7 +157,7 @@ impl Backend for Qemu {
         let armed_as = match self.traps.get(&key).map(|trap| trap.armed_as) {
             Some(None) if is_armed => Some(self.insert(key)?),
             Some(Some(kind)) if !is_armed => {
-                self.stub.remove(VirtAddr(key.0), kind).map(|()| None)?
+                self.stub.remove(VirtAddr(key.0), kind).map(|_| None)?
             }
             _ => return Ok(()),
         };
@@ -161,14 +166,25 @@ impl Backend for Qemu {
     }
 
     fn remove(&mut self, key: Key) -> Result<(), Refusal> {
-        self.arm(key, false)?;
-        let trap = self.traps.remove(&key).filter(|trap| trap.is_in_record);
-        trap.map_or(Ok(()), |trap| self.stub.note_patch(trap.physical, None))
+        let Some(trap) = self.traps.remove(&key) else { return Ok(()) };
+        let is_gone =
+            trap.armed_as.map_or(Ok(true), |kind| self.stub.remove(VirtAddr(key.0), kind))?;
+        if is_gone && trap.is_in_record {
+            self.stub.note_patch(trap.physical, None)
+        } else {
+            Ok(())
+        }
     }
 
     fn wait(&mut self, sight: &Sight<'_>, _: Judge<'_>) -> Result<Option<Stop>, Refusal> {
         let Some((vcpu, context)) = self.stub.wait()? else { return Ok(None) };
         let stop = Stop { key: Key(context.rip), vcpu, context };
+        if self.traps.get(&stop.key).is_none_or(|trap| trap.armed_as.is_none()) {
+            // One that somebody has left would stop this vCPU again and again.
+            for kind in [Kind::Hardware, Kind::Software] {
+                self.stub.remove(VirtAddr(context.rip), kind)?;
+            }
+        }
         // After a reboot, another kernel's code lies at the same address.
         let is_ours = |trap: &Trap| {
             let found = |tables: PageTables| {

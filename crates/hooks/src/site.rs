@@ -9,6 +9,7 @@ use exoscope_memory::{PAGE_SIZE, PhysAddr, Refusal, VirtAddr};
 use crate::Fault;
 use crate::calls::nearest;
 use crate::code::{Code, LONGEST, ends_with_call, leads_to, read_some, seems_a_start};
+use crate::owner::Owner;
 
 /// How far before an address in a process the decoding starts.
 pub(crate) const LOOK_BACK: usize = 128;
@@ -52,6 +53,7 @@ pub(crate) struct Place {
     pub physical: PhysAddr,
     pub tables: PageTables,
     pub process: Option<TaskId>,
+    module: Option<Owner>,
     /// Whether an instruction starts there whatever is patched around it.
     is_anchored: bool,
     /// Whether it lies in the kernel's own code, which never moves.
@@ -73,7 +75,7 @@ impl Place {
             }
         };
         if force || place.starts_an_instruction(look) {
-            return Ok(Self { is_anchored: force, ..place });
+            return Self { is_anchored: force, ..place }.vetted();
         }
         Err(Fault::refused(
             format!("{} lies inside an instruction", place.at),
@@ -87,10 +89,8 @@ impl Place {
             .space
             .word(start)
             .is_ok_and(|word: u32| LANDING_PADS.contains(&word.to_le_bytes()));
-        Ok(Self {
-            is_anchored: true,
-            ..Self::new(look, start + if has_pad { 4 } else { 0 }, None)?
-        })
+        Self { is_anchored: true, ..Self::new(look, start + if has_pad { 4 } else { 0 }, None)? }
+            .vetted()
     }
 
     /// Where a function of the kernel's returns to, if this word from its stack is such a place.
@@ -98,7 +98,7 @@ impl Place {
         let mut before = [0; 7];
         look.space.read(at - before.len() as u64, &mut before).ok()?;
         let place = Self::new(look, at, None).ok().filter(|_| ends_with_call(&before))?;
-        Some(Self { is_anchored: true, ..place })
+        Self { is_anchored: true, ..place }.vetted().ok()
     }
 
     fn new(look: &Look<'_>, at: VirtAddr, process: Option<TaskId>) -> Result<Self, Fault> {
@@ -128,14 +128,32 @@ impl Place {
             return Err(refuse("there is data, and no code,"));
         }
         let code = Code::read(view, tables, at, true).ok_or_else(unmapped)?;
-        if let Some(obstacle) = code.obstacle() {
-            return Err(Fault::refused(
-                format!("{obstacle} at {at}"),
-                "choose an instruction next to it",
-            ));
-        }
         let is_fixed = look.kernel.image().is_ok_and(|image| image.text.contains(&at));
-        Ok(Self { at, physical: reach.at, tables, process, is_anchored: false, is_fixed, code })
+        let module = if is_fixed || process.is_some() {
+            None
+        } else {
+            Some(
+                Owner::of(look, at)
+                    .ok_or_else(|| refuse("there is code of neither the kernel nor a module"))?,
+            )
+        };
+        Ok(Self {
+            at,
+            physical: reach.at,
+            tables,
+            process,
+            module,
+            is_anchored: false,
+            is_fixed,
+            code,
+        })
+    }
+
+    fn vetted(self) -> Result<Self, Fault> {
+        let refuse = |obstacle| {
+            Fault::refused(format!("{obstacle} at {}", self.at), "choose an instruction next to it")
+        };
+        self.code.obstacle().map_or(Ok(self), |obstacle| Err(refuse(obstacle)))
     }
 
     fn starts_an_instruction(&self, look: &Look<'_>) -> bool {
@@ -176,6 +194,7 @@ impl Place {
     /// Whether its address still leads to its byte.
     pub fn is_mapped(&self, look: &Look<'_>) -> bool {
         !self.is_orphaned(look)
+            && self.module.is_none_or(|module| module.holds(look, self.at))
             && self
                 .tables
                 .reach(look.space.view(), self.at)
@@ -198,7 +217,7 @@ impl Place {
             Self { is_anchored: self.is_anchored, ..Self::new(look, self.at, self.process).ok()? };
         let len = self.code.instruction.len();
         let is_same = place.code.bytes[..len] == self.code.bytes[..len];
-        (is_same || place.starts_an_instruction(look)).then_some(place)
+        (is_same || place.starts_an_instruction(look)).then(|| place.vetted().ok())?
     }
 
     /// Whether a vCPU that has stopped at its breakpoint runs this code, and not another use of the

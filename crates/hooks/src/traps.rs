@@ -17,6 +17,8 @@ const DEPARTURES: [&str; 2] = ["xen_suspend", "machine_kexec"];
 
 /// How a handler tells its hooks apart.
 pub(crate) type Tag = u64;
+/// From this one up, they are for hooks that the user has not named.
+pub(crate) const FIRST_HELPER: Tag = 1 << 63;
 const DEPARTURE: Tag = Tag::MAX;
 
 /// What is done at the hits of some hooks. It runs while a vCPU waits.
@@ -164,10 +166,18 @@ impl<'a> Traps<'a> {
     fn install(&mut self, hook: Hook) -> Result<Key, Refusal> {
         let key = self.backend.key(&hook.place);
         if !self.backend.has(key) {
+            // Any that were there have lost their code.
+            self.waiting.extend(self.hooks.remove(&key).into_iter().flatten());
             self.backend.add(&hook.place, hook.method)?;
         }
         self.hooks.entry(key).or_default().push(hook);
         self.update(key).inspect_err(|_| _ = self.remove(hook.tag)).map(|()| key)
+    }
+
+    /// Whether a hook is still where it was set.
+    pub fn has(&self, key: Key, tag: Tag) -> bool {
+        self.backend.has(key)
+            && self.hooks.get(&key).is_some_and(|hooks| hooks.iter().any(|hook| hook.tag == tag))
     }
 
     pub fn arm(&mut self, key: Key, tag: Tag, is_armed: bool) -> Result<(), Refusal> {
@@ -246,9 +256,10 @@ impl<'a> Traps<'a> {
                     task.pid
                 ));
             } else if hook.place.process.is_none() {
-                self.warnings.push(format!(
-                    "{at} is no longer traced: its code has been removed or overwritten"
-                ));
+                let warning = || {
+                    format!("{at} is no longer traced: its code has been removed or overwritten")
+                };
+                self.warnings.extend((hook.tag < FIRST_HELPER).then(warning));
             } else if let Some(place) = hook.place.find_again(look) {
                 self.install(Hook { place, ..hook })?;
             } else {

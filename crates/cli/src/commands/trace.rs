@@ -15,7 +15,7 @@ const AFTER_HELP: &str = "\
 Groups of system calls: %file, %desc, %process, %network, %signal, %memory, %creds, %module, %all.
 
 Examples:
-  exoscope trace web-1 --syscall execve connect
+  exoscope trace web-1 --syscall execve
   exoscope trace web-1 --syscall %file --name nginx --results
   exoscope trace web-1 --function commit_creds
   exoscope trace web-1 --pid 812 --address 0x401136";
@@ -118,7 +118,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
     let (mut has_attached, mut outcome) = (false, Ok(Status::Success));
     loop {
         let Some(wait) = trace.until_next_poll() else { return Ok(Status::Success) };
-        if STOP.wait(wait) {
+        if STOP.wait(wait) || output::is_closed() {
             break;
         }
         let events = match trace.poll() {

@@ -63,7 +63,7 @@ fn follow(mut watch: Watch, format: Format) -> Result<Status, Failure> {
     let print = |lines: &str| output::print(lines).inspect_err(|_| _ = STOP.set());
     let mut has_attached = false;
     while let Some(wait) = watch.until_next_sweep() {
-        let is_stopped = STOP.wait(wait);
+        let is_stopped = STOP.wait(wait) || watch.setup().is_some() && output::is_closed();
         let events = match if is_stopped { watch.remove_breakpoints() } else { watch.sweep() } {
             Ok(events) => events,
             Err(error) => {

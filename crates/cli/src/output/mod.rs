@@ -10,6 +10,7 @@ pub mod units;
 use std::io::{self, Write};
 
 use exoscope::GuestText;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -34,4 +35,11 @@ pub fn print(lines: &str) -> io::Result<()> {
 /// Text from outside, such as a guest's name on the host, made harmless for a terminal.
 pub fn escaped(text: &str) -> String {
     GuestText::from(text).to_string()
+}
+
+/// Whether the reader has gone. A guest should not be stopped at calls until the next one shows that.
+pub fn is_closed() -> bool {
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
+    poll(&mut watched, Some(&Timespec::default())) == Ok(1)
 }

@@ -62,7 +62,15 @@ impl Selection {
             } else if let Some(way) = ways().find(|way| way.name == name) {
                 choices[way.call] = Choice::Named;
             } else {
-                let nearest = nearest(group, ways().map(|way| way.name).chain(GROUPS));
+                let nearest = if name.starts_with('%') {
+                    nearest(group, GROUPS.into_iter())
+                        .iter()
+                        .map(|group| format!("%{group}"))
+                        .collect()
+                } else {
+                    let bare = name.rsplit_once("sys_").map_or(group, |(_, bare)| bare);
+                    nearest(bare, ways().map(|way| way.name).chain(GROUPS))
+                };
                 return Err(UnknownName { name: given.trim().into(), nearest });
             }
         }

@@ -19,7 +19,7 @@ use crate::{Fault, Hit};
 
 /// The kernel has copied an exec's arguments by then, and the old program's memory is still there.
 const MID_EXEC: [&str; 2] = ["begin_new_exec", "flush_old_exec"];
-const IN_EXEC: Tag = RETURN - 1;
+const IN_EXEC: Tag = RETURN + 1;
 /// Threads that have exited in a call are looked for once in this many ticks.
 const REAP_EVERY: u32 = 20;
 

@@ -118,6 +118,14 @@ impl Tracer {
                 .and_then(|types| types.prototype(&name));
             functions.push(Function::new(name, prototype));
         }
+        let listed =
+            if self.filter.pids.is_empty() { Vec::new() } else { look.tasks()?.list().items };
+        let absent =
+            self.filter.pids.iter().filter(|&&pid| listed.iter().all(|task| task.pid != pid));
+        warnings.extend(absent.map(|pid| format!("there is no process {pid} yet")));
+        if self.wants_results && self.sites.iter().any(|site| !matches!(site, Site::Function(_))) {
+            warnings.push("an address has no result, since it need not start a function".into());
+        }
         let lack = format!("its kernel lacks the system call {}", lacking.join(", "));
         match (places.is_empty(), lacking.is_empty()) {
             (true, true) => {

@@ -28,7 +28,8 @@ struct Queue {
 
 impl Outbox {
     pub fn new() -> Self {
-        let (ready, spare) = (VecDeque::with_capacity(MAX_CALLS), Vec::with_capacity(SPARE));
+        let (ready, mut spare) = (VecDeque::with_capacity(MAX_CALLS), Vec::with_capacity(SPARE));
+        spare.resize_with(SPARE, Slot::new);
         Self(Mutex::new(Queue { ready, spare, bytes: 0, dropped: 0 }))
     }
 

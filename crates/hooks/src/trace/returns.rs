@@ -10,9 +10,9 @@ use foldhash::HashMap;
 use super::call::Slot;
 use crate::backend::Key;
 use crate::site::Place;
-use crate::traps::{Tag, Traps};
+use crate::traps::{FIRST_HELPER, Tag, Traps};
 
-pub(super) const RETURN: Tag = Tag::MAX - 1;
+pub(super) const RETURN: Tag = FIRST_HELPER;
 const MAX_WAITING: usize = 16_384;
 const MAX_BYTES: usize = 64 << 20;
 const MAX_SITES: usize = 4096;
@@ -43,7 +43,12 @@ impl Returns {
         slot: Box<Slot>,
         tables: Option<PageTables>,
     ) -> Option<Box<Slot>> {
-        if !self.sites.contains_key(&returns_to) && self.sites.len() < MAX_SITES {
+        // A module's code can go, and other code can come in its place.
+        let site = self.sites.get(&returns_to).copied();
+        let is_gone = |(key, count): (Option<Key>, usize)| {
+            count == 0 && key.is_some_and(|key| !traps.has(key, RETURN))
+        };
+        if site.map_or(self.sites.len() < MAX_SITES, is_gone) {
             let place =
                 traps.sight.look_once(|look| Place::after_call(look, returns_to)).ok().flatten();
             self.sites.insert(

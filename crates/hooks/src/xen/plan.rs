@@ -16,6 +16,7 @@ pub(crate) struct Plan {
     /// Whether writes to a trapped page stop the vCPU.
     pub has_rights: bool,
     pub vcpus: u32,
+    force: bool,
     may_repair: bool,
     can_step: bool,
 }
@@ -62,11 +63,25 @@ impl Plan {
                 "leave the method out, or accept that with --force",
             ));
         }
-        Ok(Self { hiding, has_views, has_rights, vcpus, may_repair, can_step })
+        Ok(Self {
+            hiding,
+            has_views,
+            has_rights,
+            vcpus,
+            force: options.force,
+            may_repair,
+            can_step,
+        })
     }
 
     /// The method for a site, if it allows the one that is wanted or else any that is safe.
     pub fn vet(&self, place: &Place, wanted: Option<Method>) -> Result<Method, Refusal> {
+        if place.process.is_some() && self.hiding == Hiding::Off && !self.force {
+            return Err(Refusal::new(
+                "a breakpoint in a process is not hidden here, so a copy of its page would keep it, and kill a program",
+                "hide it, which takes an Intel processor, or accept that with --force",
+            ));
+        }
         let method = self.method(&place.code, wanted);
         match wanted {
             _ if place.code.is_int3() => Ok(wanted.unwrap_or(Method::Skip)),

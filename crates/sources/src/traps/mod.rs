@@ -46,3 +46,10 @@ impl Door {
 
 /// What to do if a guardian could not finish.
 pub(crate) const BY_HAND: &str = "`exoscope trace TARGET --clean-up` tries again";
+
+pub(crate) fn taken() -> Refusal {
+    Refusal::new(
+        "another exoscope has breakpoints in it",
+        "stop the other `trace` or `watch --exact`; a guest takes one at a time",
+    )
+}

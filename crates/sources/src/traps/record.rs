@@ -121,12 +121,7 @@ impl Shelf {
             match error {
                 TryLockError::Error(error) => return Err(self.trouble(&error)),
                 TryLockError::WouldBlock if Instant::now() < deadline => thread::sleep(LOCK_RETRY),
-                TryLockError::WouldBlock => {
-                    return Err(Refusal::new(
-                        "another exoscope has breakpoints in it",
-                        "stop the other `trace` or `watch --exact`; a guest takes one at a time",
-                    ));
-                }
+                TryLockError::WouldBlock => return Err(super::taken()),
             }
         }
         let record = Record { version: VERSION, ..Record::default() };

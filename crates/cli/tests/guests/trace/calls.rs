@@ -110,7 +110,12 @@ pub fn a_modules_function_is_traced_until_it_goes(bed: &Bed<'_>) -> Result {
     bed.guest.run("rmmod dummy")?;
     trace.lines.until(|line| line.contains("its code has been removed"))?;
     bed.guest.run("insmod /modules/nls_utf8.ko && rmmod nls_utf8")?;
-    trace.stop()
+    trace.stop()?;
+    // These calls return to code that is freed each time.
+    let twice = "for n in 1 2; do insmod /modules/dummy.ko; rmmod dummy; usleep 200000; done";
+    let (calls, _) = bed.trace("--function register_netdevice --results", twice)?;
+    assert_eq!(Vec::from_iter(calls.iter().map(|call| &call["result"])), [0, 0]);
+    Ok(())
 }
 
 pub fn brief_lives_are_all_reported(bed: &Bed<'_>) -> Result {
@@ -138,13 +143,19 @@ pub fn brief_lives_are_all_reported(bed: &Bed<'_>) -> Result {
     Ok(())
 }
 
-/// The reader here is `sleep`, so the pipe fills and then the tracer's own buffer.
-pub fn a_slow_reader_does_not_stall_the_guest(bed: &Bed<'_>) -> Result {
-    let script =
-        "exoscope --json trace $GUEST --syscall getpriority | { head -n 1; sleep 100000; }";
+/// The reader waits, so the pipe fills, and then the tracer's own buffer.
+pub fn a_slow_reader_loses_calls_and_is_told(bed: &Bed<'_>) -> Result {
+    const BATCH: u64 = 4000;
+    const BATCHES: u64 = 17;
+    let script = "exec 3<&0; exoscope --json trace $GUEST --syscall getpriority | { head -n 1; read go <&3; cat; }";
     let mut trace = bed.spawn(&format!("sh -c '{script}'"))?;
     trace.next("attached")?;
-    bed.guest.run("calls count 600")?;
+    for _ in 0..BATCHES {
+        bed.guest.run(&format!("calls count {BATCH}"))?;
+    }
+    trace.send("go")?;
+    let dropped = trace.next("dropped")?["count"].as_u64().unwrap();
+    assert_eq!(trace.of_kind("call").len() as u64 + dropped, BATCH * BATCHES);
     trace.signal("KILL")?;
     bed.wait_for_guardian()
 }

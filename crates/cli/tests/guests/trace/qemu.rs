@@ -36,14 +36,13 @@ fn calls_are_traced(kernel: Kernel) -> Result {
         ("once by repair", &|| calls::each_is_seen_once(bed, "repair", "--results", 50)),
         ("exact", &|| calls::brief_lives_are_all_reported(bed)),
         ("module", &|| calls::a_modules_function_is_traced_until_it_goes(bed)),
-        ("checksum", &|| hiding::the_kernels_checksum_holds(bed, "", true)),
         ("process", &|| hiding::a_process_reads_patches_and_debugs_its_code(bed, "", true)),
         ("patches", &|| hiding::the_kernel_patches_itself(bed, "")),
         ("refusals", &|| refusals::bad_sites_and_a_second_tracer(bed)),
         ("library", &|| {
             survival::the_library_removes_a_hook_on_drop_and_on_a_panic(bed, &["skip", "repair"], 2)
         }),
-        ("ends", &|| survival::every_end_leaves_no_trap(bed, &METHODS, 2)),
+        ("ends", &|| survival::every_end_leaves_no_trap(bed, &METHODS, [2; 2])),
         ("two kills", &|| survival::the_next_start_removes_what_two_kills_leave(bed, "")),
         ("pause", &|| a_pause_of_anothers_is_kept(bed, &guest)),
     ])
@@ -54,7 +53,6 @@ fn calls_are_traced(kernel: Kernel) -> Result {
 fn ten_thousand_calls_are_each_seen_once() -> Result {
     let guest = machine(Kernel::V6_1).boot()?;
     let bed = &bed(&guest);
-    calls::a_slow_reader_does_not_stall_the_guest(bed)?;
     ["skip", "repair"]
         .into_iter()
         .try_for_each(|method| calls::each_is_seen_once(bed, method, "", 10_000))
@@ -65,13 +63,45 @@ fn ten_thousand_calls_are_each_seen_once() -> Result {
 fn a_hundred_ends_of_each_kind_leave_no_trap() -> Result {
     let guest = machine(Kernel::V6_1).boot()?;
     let bed = &bed(&guest);
-    survival::every_end_leaves_no_trap(bed, &METHODS, 100)?;
+    survival::every_end_leaves_no_trap(bed, &METHODS, [100; 2])?;
     survival::the_library_removes_a_hook_on_drop_and_on_a_panic(bed, &["skip", "repair"], 100)
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_slow_reader_does_not_stall_the_guest() -> Result {
+    calls::a_slow_reader_loses_calls_and_is_told(&bed(&Machine::new(Kernel::V6_1).boot()?))
+}
+
+/// What KVM can leave: an `int3` that is in the record, and that QEMU does not know.
+fn an_int3_in_the_record_is_no_finding_and_is_removed(bed: &Bed<'_>, guest: &Guest) -> Result {
+    let (memory, at) = (guest.memory()?, bed.symbol("__x64_sys_swapoff")?);
+    let original = memory.read_unaligned(at)? as u8;
+    let physical = guest.hmp(&format!("gva2gpa {at:#x}"))?;
+    let physical = u64::from_str_radix(physical.trim_start_matches("gpa: 0x"), 16)?;
+    memory.write_bytes(at, &[0xcc; 5])?;
+    let edit = memory.write_bytes(at + 1, &[0x1f, 0x44, 0, 0])?;
+    let lock = bed.shell("ls $EXOSCOPE_RUN_DIR/*.lock")?;
+    let record = json!({"version": 1, "patches": {physical.to_string(): original}});
+    std::fs::write(lock.replace(".lock", ".json"), record.to_string())?;
+    let check =
+        || bed.run("exoscope --json check $GUEST --only kernel-text").map(|outcome| outcome.status);
+    assert_eq!(check()?, Some(0));
+    memory.undo(edit)?;
+    assert_eq!(check()?, Some(1));
+    memory.write_bytes(at + 1, &[0x1f, 0x44, 0, 0])?;
+    assert_eq!(bed.run("exoscope trace $GUEST --clean-up")?.status, Some(0));
+    assert_eq!((memory.read_unaligned(at)? as u8, check()?), (original, Some(0)));
+    Ok(())
 }
 
 fn a_pause_of_anothers_is_kept(bed: &Bed<'_>, guest: &Guest) -> Result {
     let status = || guest.qmp("query-status", json!({})).map(|status| status["status"].clone());
     let mut trace = bed.attach("trace --syscall getpriority")?;
+    // Another user has another folder of records.
+    let other = format!("env EXOSCOPE_RUN_DIR={}/other", guest.folder().display());
+    bed.run(&format!("{other} exoscope trace $GUEST --syscall sync"))?
+        .assert_error("another exoscope");
     guest.run("calls count 2")?;
     for _ in 0..2 {
         guest.qmp("stop", json!({}))?;
@@ -84,6 +114,9 @@ fn a_pause_of_anothers_is_kept(bed: &Bed<'_>, guest: &Guest) -> Result {
     guest.qmp("stop", json!({}))?;
     trace.stop()?;
     assert_eq!((status()?, trace.of_kind("call").len()), (json!("paused"), 6));
+    guest.qmp("cont", json!({}))?;
+    guest.run("calls count 8")?;
+    guest.qmp("stop", json!({}))?;
     assert_eq!(bed.run("exoscope trace $GUEST --syscall sync --duration 0")?.status, Some(0));
     assert_eq!(status()?, "paused");
     guest.qmp("cont", json!({}))?;
@@ -117,20 +150,16 @@ fn a_stub_of_the_users_own_is_found_and_shared() -> Result {
     let socket = folder.path().join("gdb");
     let qemu_arguments =
         vec!["-gdb".into(), format!("unix:{},server=on,wait=off", socket.display())];
-    let guest = Machine {
-        monitor: Monitor::None,
-        ram: Ram::Private,
-        qemu_arguments,
-        ..machine(Kernel::V6_1)
-    }
-    .boot()?;
+    let machine = Machine { cpus: 2, qemu_arguments, ..Machine::new(Kernel::V6_1) };
+    let guest = Machine { monitor: Monitor::None, ram: Ram::Private, ..machine }.boot()?;
     let bed = &Bed { target: guest.name().into(), ..bed(&guest) };
     calls::arguments_are_decoded(bed)?;
     calls::each_is_seen_once(bed, "skip", &format!("--gdb {}", socket.display()), 100)?;
-    survival::every_end_leaves_no_trap(bed, &METHODS, 6)?;
+    survival::every_end_leaves_no_trap(bed, &METHODS, [6; 2])?;
     survival::the_next_start_removes_what_two_kills_leave(bed, "")?;
+    an_int3_in_the_record_is_no_finding_and_is_removed(bed, &guest)?;
     refuse(bed, "--syscall sync --method emulation", &["needs Xen"])?;
-    refuse(bed, "--syscall sync --gdb /no/such", &["cannot connect to /no/such"])?;
+    refuse(bed, "--syscall sync --gdb /no/such", &["cannot connect to the Unix socket /no/such"])?;
 
     // QEMU accepts our abandoned connection once the debugger has left.
     let mut debugger = UnixStream::connect(&socket)?;

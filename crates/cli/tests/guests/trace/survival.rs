@@ -30,19 +30,24 @@ fn guardian(bed: &Bed<'_>, tracer: &Running<'_>) -> Result<String> {
     bed.shell(&format!("cat /proc/{}/task/*/children", tracer.pid))
 }
 
-/// Each round ends a tracer in each way. The kills come at a seeded moment after the record appears,
-/// which is before the first change, or after the first call.
-pub fn every_end_leaves_no_trap(bed: &Bed<'_>, choices: &[&str], rounds: usize) -> Result {
+/// Kills so many tracers, and ends so many in each other way. A signal comes at a seeded moment after
+/// the record appears, which is before the first change, or after all breakpoints are set.
+pub fn every_end_leaves_no_trap(
+    bed: &Bed<'_>,
+    choices: &[&str],
+    [kills, rounds]: [usize; 2],
+) -> Result {
     let checksum = kernel_page(bed)?;
     let (before, busy, mut random) = (checksum()?, Busy::start(bed)?, fastrand::Rng::with_seed(1));
-    for round in 0..rounds {
+    for round in 0..kills {
         let command = format!("{TRACE} {} --name nobody", choices[round % choices.len()]);
-        for signal in ["KILL", "INT"] {
+        for signal in ["KILL", "INT"].into_iter().take(if round < rounds { 2 } else { 1 }) {
             let mut trace = bed.spawn(&command)?;
             if round / choices.len() % 2 == 1 || round % 3 == 0 {
                 trace.next("attached")?;
             }
-            let appear = "until ls ${EXOSCOPE_RUN_DIR:-/run/exoscope}/*.json >/dev/null 2>&1; do sleep 0.001; done";
+            let appear =
+                "until [ -e ${EXOSCOPE_RUN_DIR:-/run/exoscope}/*.json ]; do sleep 0.02; done";
             bed.shell(&format!(
                 "{appear}; sleep 0.{:04}; kill -{signal} -{}",
                 random.u32(..200),
@@ -56,6 +61,8 @@ pub fn every_end_leaves_no_trap(bed: &Bed<'_>, choices: &[&str], rounds: usize) 
             );
             busy.ensure_free()?;
         }
+    }
+    for round in 0..rounds {
         let command = format!("{TRACE} {}", choices[round % choices.len()]);
         for end in [
             format!("--duration {}ms >/dev/null", random.u32(..20)),
@@ -72,16 +79,16 @@ pub fn every_end_leaves_no_trap(bed: &Bed<'_>, choices: &[&str], rounds: usize) 
 pub fn the_next_start_removes_what_two_kills_leave(bed: &Bed<'_>, options: &str) -> Result {
     let busy = Busy::start(bed)?;
     for mend in ["--clean-up", "--syscall sync --duration 0"] {
-        let mut trace = bed.spawn(&format!("{TRACE} {options}"))?;
-        trace.next("call")?;
+        let mut trace = bed.spawn(&format!("{TRACE} {options} --name nobody"))?;
+        trace.next("attached")?;
         bed.shell(&format!("kill -KILL {} {}", guardian(bed, &trace)?, trace.pid))?;
         trace.wait()?;
         bed.shell("ls ${EXOSCOPE_RUN_DIR:-/run/exoscope}/*.json")?;
         assert_eq!(bed.run(&format!("exoscope trace $GUEST {mend}"))?.status, Some(0));
         busy.ensure_free()?;
     }
-    let mut trace = bed.spawn(&format!("{TRACE} {options}"))?;
-    trace.next("call")?;
+    let mut trace = bed.spawn(&format!("{TRACE} {options} --name nobody"))?;
+    trace.next("attached")?;
     bed.shell(&format!("kill -KILL {}", guardian(bed, &trace)?))?;
     trace.stop()?;
     busy.ensure_free()

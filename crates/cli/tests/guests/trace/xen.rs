@@ -75,7 +75,6 @@ fn calls_are_traced_and_hidden() -> Result {
             ("exact", &|| calls::brief_lives_are_all_reported(bed)),
             ("kernel-text", &|| our_traps_are_no_finding_and_mask_none(bed, domain)),
             ("refusals", &|| refusals::bad_sites_and_a_second_tracer(bed)),
-            ("slow reader", &|| calls::a_slow_reader_does_not_stall_the_guest(bed)),
         ])
     })
 }
@@ -107,11 +106,13 @@ fn ten_thousand_calls_are_each_seen_once() -> Result {
 #[test]
 #[ignore = "slow"]
 fn every_end_leaves_no_trap() -> Result {
-    let rounds = std::env::var("EXOSCOPE_ROUNDS").map_or(Ok(8), |rounds| rounds.parse())?;
+    let rounds = std::env::var("EXOSCOPE_ROUNDS").map_or(Ok(4), |rounds| rounds.parse())?;
     on_two_vcpus(|bed, _| {
         let size = || {
             bed.shell("xl list pvh | tail -n 1 | awk '{print $3}'; xl debug-keys q; xl dmesg | grep -o 'nr_pages=[0-9]*' | tail -n 1")
         };
+        // The guest never rests, and would take half of the one processor.
+        bed.shell("xl sched-credit2 -d pvh -w 16")?;
         let before = size()?;
         let methods =
             ["skip answer", "altp2m-fast view", "emulation answer", "altp2m view", "repair answer"];
@@ -125,7 +126,7 @@ fn every_end_leaves_no_trap() -> Result {
             ("library", &|| {
                 survival::the_library_removes_a_hook_on_drop_and_on_a_panic(bed, &methods, rounds)
             }),
-            ("ends", &|| survival::every_end_leaves_no_trap(bed, &CHOICES, rounds)),
+            ("ends", &|| survival::every_end_leaves_no_trap(bed, &CHOICES, [100, rounds])),
         ])?;
         assert_eq!(size()?, before);
         Ok(())

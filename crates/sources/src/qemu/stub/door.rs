@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use exoscope_memory::Refusal;
 use rustix::net::sockopt::socket_peercred;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Stub;
 use crate::qemu::qmp::{Qmp, connect_within};
 use crate::qemu::{NAMED_SOCKET_PATIENCE, QemuProcess};
-use crate::traps::Shelf;
+use crate::traps::{Shelf, taken};
 
 /// The name of the device that we give QEMU.
 const DEVICE: &str = "exoscope-stub";
@@ -69,7 +69,7 @@ impl StubDoor {
         if socket.is_none() {
             self.ensure_reachable()?;
         }
-        Stub::start(self, claim, socket, left.is_some_and(|record| record.paused))
+        Stub::start(self, claim, socket, left.unwrap_or_default())
     }
 
     /// Connects to a stub that is there, which stops the guest.
@@ -78,8 +78,8 @@ impl StubDoor {
             match error.kind() {
                 io::ErrorKind::WouldBlock => busy(),
                 _ => Refusal::new(
-                    format!("cannot connect to {}: {error}", path.display()),
-                    &self.setting,
+                    format!("cannot connect to the Unix socket {}: {error}", path.display()),
+                    format!("a stub on TCP cannot be used; {}", self.setting),
                 ),
             }
         })?;
@@ -108,8 +108,14 @@ impl StubDoor {
     /// Starting a stub would end one that is there.
     pub(super) fn ensure_no_stub(&self) -> Result<(), Refusal> {
         let devices = self.qmp()?.execute("query-chardev", json!({}))?;
-        let found =
-            devices.as_array().into_iter().flatten().find(|device| device["label"] == "gdb");
+        let mut devices = devices.as_array().into_iter().flatten();
+        let is_connected = |device: &Value| {
+            device["filename"].as_str().is_some_and(|name| !name.starts_with("disconnected"))
+        };
+        if devices.clone().any(|device| device["label"] == DEVICE && is_connected(device)) {
+            return Err(taken());
+        }
+        let found = devices.find(|device| device["label"] == "gdb");
         let has_option =
             QemuProcess::new(self.pid).is_some_and(|process| process.has_stub_option());
         if found.is_none() && !has_option {

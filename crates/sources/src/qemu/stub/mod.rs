@@ -23,7 +23,7 @@ use self::wire::{Hex, MIGRATED, PATIENCE, Survey, TRAPPED, Wire, stop_reply};
 use super::NAMED_SOCKET_PATIENCE;
 use crate::Waker;
 use crate::guardian::Guardian;
-use crate::traps::{BY_HAND, Claim};
+use crate::traps::{BY_HAND, Claim, Record};
 
 const MARKER: (&str, &str) = ("qC", "QC");
 /// A migration takes longer than this from its start to its last stop.
@@ -52,6 +52,8 @@ enum State {
 
 /// A connection to a guest's stub. Dropping it leaves the guest as it was.
 pub struct Stub {
+    /// Whether a software breakpoint is an `int3` in memory.
+    pub has_kvm: bool,
     guardian: Box<dyn Paused>,
     wire: Wire,
     state: State,
@@ -80,7 +82,7 @@ impl Stub {
         door: &StubDoor,
         mut claim: Claim,
         path: Option<PathBuf>,
-        was_left_paused: bool,
+        left: Record,
     ) -> Result<Self, Refusal> {
         let (socket, theirs) = if path.is_some() {
             (super::qmp::unconnected().map_err(failed)?, None)
@@ -98,9 +100,11 @@ impl Stub {
         let guardian =
             unsafe { Guardian::start_prepared(|| Some(in_child), finish, &kept, BY_HAND) }?;
 
-        let must_run = was_left_paused || !door.is_known_to_be_stopped();
+        let must_run = left.paused || !door.is_known_to_be_stopped();
         let absolute = path.as_ref().map(std::path::absolute).transpose().map_err(failed)?;
-        claim.note(|record| (record.paused, record.socket) = (must_run, absolute))?;
+        claim.note(|record| {
+            (record.paused, record.socket, record.patches) = (must_run, absolute, left.patches)
+        })?;
         path.map_or(Ok(()), |path| door.connect(&socket, &path))?;
         theirs.map_or(Ok(()), |theirs| door.start_stub(theirs))?;
         let mut wire = Wire::new(socket);
@@ -112,7 +116,8 @@ impl Stub {
         wire.patience = PATIENCE;
         let is_ours = must_run || survey.is_held_by_stub;
         claim.note(|record| (record.paused, record.listening) = (is_ours, true))?;
-        remove_all(&mut wire, MARKER).map_err(failed)?;
+        remove_all(&mut wire, MARKER, &claim.record().patches).map_err(failed)?;
+        claim.note(|record| record.patches.clear())?;
         ensure_at_home(survey)?;
         Ok(Self {
             guardian: Box::new(guardian),
@@ -120,6 +125,7 @@ impl Stub {
             state: if is_ours { State::Halted } else { State::Stopped },
             alarm: Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(failed)?),
             surveyed_at: Instant::now(),
+            has_kvm: survey.has_kvm,
             claim,
         })
     }
@@ -207,9 +213,7 @@ impl Stub {
 
     fn order(&mut self, packet: Arguments<'_>) -> Result<bool, Refusal> {
         self.halt()?;
-        self.wire.queue(packet);
-        self.wire.flush().map_err(failed)?;
-        Ok(self.wire.reply().map_err(failed)? == b"OK")
+        Ok(self.wire.ask(packet).map_err(failed)? == b"OK")
     }
 
     /// Sets a breakpoint for every vCPU, and says whether QEMU could.
@@ -217,9 +221,9 @@ impl Stub {
         self.order(format_args!("Z{},{:x},1", kind as u8, at.0))
     }
 
-    /// Removes one. KVM cannot where the guest has overwritten it, or no longer maps it.
-    pub fn remove(&mut self, at: VirtAddr, kind: Kind) -> Result<(), Refusal> {
-        self.order(format_args!("z{},{:x},1", kind as u8, at.0)).map(drop)
+    /// Removes one, and says whether QEMU could. KVM cannot while no vCPU maps an `int3`.
+    pub fn remove(&mut self, at: VirtAddr, kind: Kind) -> Result<bool, Refusal> {
+        self.order(format_args!("z{},{:x},1", kind as u8, at.0))
     }
 
     /// Says what the guest has at a byte that may be an `int3` of ours from now on, or that it is not.

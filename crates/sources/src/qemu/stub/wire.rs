@@ -124,6 +124,12 @@ impl Wire {
         }
     }
 
+    pub fn ask(&mut self, packet: Arguments<'_>) -> io::Result<&[u8]> {
+        self.queue(packet);
+        self.flush()?;
+        self.reply()
+    }
+
     /// Forgets the packets that have come, and says whether a stop was among them.
     pub fn drain(&mut self) -> io::Result<bool> {
         let mut has_stopped = false;
@@ -141,7 +147,7 @@ impl Wire {
     /// Stops the guest if it runs, and asks after it. `marker` is a question and the start of its
     /// reply, which no reply that is still on its way may have.
     pub fn survey(&mut self, marker: (&str, &str)) -> io::Result<Survey> {
-        for command in ["info status", "info migrate"] {
+        for command in ["info status", "info migrate", "info kvm"] {
             self.queue(format_args!("qRcmd,{}", Hex(command.as_bytes())));
         }
         self.queue(format_args!("{}", marker.0));
@@ -164,6 +170,7 @@ impl Wire {
 pub(super) struct Survey {
     /// Whether the stub has stopped it, and not somebody else.
     pub is_held_by_stub: bool,
+    pub has_kvm: bool,
     pub is_migrating: bool,
     /// Whether it belongs to another host, and so must not run here.
     pub is_handed_over: bool,
@@ -176,8 +183,9 @@ impl Survey {
         let (Some(digits), mut text) = (packet.strip_prefix(b"O"), [0; 256]) else { return };
         let Some(text) = text.get_mut(..digits.len() / 2) else { return };
         let _ = hex::decode_to_slice(digits, text);
-        let lines = str::from_utf8(text).unwrap_or_default().lines();
-        for (_, state) in lines.filter_map(|line| line.split_once("tatus:")) {
+        let text = str::from_utf8(text).unwrap_or_default();
+        self.has_kvm |= text.trim_end().ends_with("support: enabled");
+        for (_, state) in text.lines().filter_map(|line| line.split_once("tatus:")) {
             match state.trim() {
                 "paused (debug)" => self.is_held_by_stub = true,
                 state if state.contains("migrate") => self.is_handed_over = true,
