@@ -40,6 +40,7 @@ pub fn every_end_leaves_no_trap(
     let checksum = kernel_page(bed)?;
     let (before, busy, mut random) = (checksum()?, Busy::start(bed)?, fastrand::Rng::with_seed(1));
     for round in 0..kills {
+        println!("round {round}");
         let command = format!("{TRACE} {} --name nobody", choices[round % choices.len()]);
         for signal in ["KILL", "INT"].into_iter().take(if round < rounds { 2 } else { 1 }) {
             let mut trace = bed.spawn(&command)?;
