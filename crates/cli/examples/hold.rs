@@ -1,7 +1,8 @@
-//! Holds one breakpoint in a process, with a callback that only counts. The benchmark and the tests of
+//! Holds one breakpoint with a callback that only counts. The benchmark and the tests of
 //! the library use it.
 //!
-//! `hold TARGET PID ADDRESS [METHOD [HIDING]]` prints its method and hiding, and then obeys lines:
+//! `hold TARGET PID ADDRESS [METHOD [HIDING]]` prints its method and hiding, and then obeys lines.
+//! With `kernel` for a pid, it takes a function's name for an address.
 //!
 //! - `count` prints the hits so far, and how many came after an allocation or a mapping.
 //! - `drop` removes the breakpoint, and `panic` has the next hit panic.
@@ -51,14 +52,20 @@ fn main() -> Result<()> {
     let mut options = BreakpointOptions::default();
     options.method = Method::ALL.iter().copied().find(|method| is_chosen(method.name()));
     options.hiding = Hiding::ALL.iter().copied().find(|hiding| is_chosen(hiding.name()));
-    // Only one thread ever reaches the site.
+    // Nothing that uses this depends on seeing the hits of several threads.
     options.force = true;
-    let address =
-        u64::from_str_radix(address.trim_start_matches("0x"), 16).context("the address")?;
+    let site = match pid.as_str() {
+        "kernel" => Site::Function(address.clone()),
+        pid => Site::Process {
+            pid: pid.parse()?,
+            address: u64::from_str_radix(address.trim_start_matches("0x"), 16)
+                .context("the address")?,
+        },
+    };
 
     let guest = Breakpoints::attach(target, &options)?;
     let mut work = 0;
-    let breakpoint = guest.set(Site::Process { pid: pid.parse()?, address }, move |_| {
+    let breakpoint = guest.set(site, move |_| {
         let before =
             std::mem::replace(&mut work, ALLOCATIONS.get() + exoscope_sources::pages_mapped());
         HITS.fetch_add(1, Relaxed);

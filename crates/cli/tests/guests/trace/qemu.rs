@@ -42,7 +42,7 @@ fn calls_are_traced(kernel: Kernel) -> Result {
         ("library", &|| {
             survival::the_library_removes_a_hook_on_drop_and_on_a_panic(bed, &["skip", "repair"], 2)
         }),
-        ("ends", &|| survival::every_end_leaves_no_trap(bed, &METHODS, [2; 2])),
+        ("ends", &|| survival::every_end_leaves_no_trap(bed, &METHODS, 2)),
         ("two kills", &|| survival::the_next_start_removes_what_two_kills_leave(bed, "")),
         ("pause", &|| a_pause_of_anothers_is_kept(bed, &guest)),
     ])
@@ -63,7 +63,7 @@ fn ten_thousand_calls_are_each_seen_once() -> Result {
 fn a_hundred_ends_of_each_kind_leave_no_trap() -> Result {
     let guest = machine(Kernel::V6_1).boot()?;
     let bed = &bed(&guest);
-    survival::every_end_leaves_no_trap(bed, &METHODS, [100; 2])?;
+    survival::every_end_leaves_no_trap(bed, &METHODS, 100)?;
     survival::the_library_removes_a_hook_on_drop_and_on_a_panic(bed, &["skip", "repair"], 100)
 }
 
@@ -155,7 +155,7 @@ fn a_stub_of_the_users_own_is_found_and_shared() -> Result {
     let bed = &Bed { target: guest.name().into(), ..bed(&guest) };
     calls::arguments_are_decoded(bed)?;
     calls::each_is_seen_once(bed, "skip", &format!("--gdb {}", socket.display()), 100)?;
-    survival::every_end_leaves_no_trap(bed, &METHODS, [6; 2])?;
+    survival::every_end_leaves_no_trap(bed, &METHODS, 6)?;
     survival::the_next_start_removes_what_two_kills_leave(bed, "")?;
     an_int3_in_the_record_is_no_finding_and_is_removed(bed, &guest)?;
     refuse(bed, "--syscall sync --method emulation", &["needs Xen"])?;

@@ -1,7 +1,9 @@
 //! However a tracer ends, the guest runs on with no trap. One that was left would stall or crash the
 //! threads of `calls forever`, which pass the traced call all the time on every vCPU.
 
-use super::bed::{Bed, Running};
+use fastrand::Rng;
+
+use super::bed::{Bed, Place, Running};
 use super::hiding::{Function, kernel_page};
 use crate::support::Result;
 
@@ -30,41 +32,31 @@ fn guardian(bed: &Bed<'_>, tracer: &Running<'_>) -> Result<String> {
     bed.shell(&format!("cat /proc/{}/task/*/children", tracer.pid))
 }
 
-/// Kills so many tracers, and ends so many in each other way. A signal comes at a seeded moment after
-/// the record appears, which is before the first change, or after all breakpoints are set.
-pub fn every_end_leaves_no_trap(
-    bed: &Bed<'_>,
-    choices: &[&str],
-    [kills, rounds]: [usize; 2],
-) -> Result {
+/// Sends a signal at a seeded moment after the record appears, which is before the first change.
+fn signal_soon(bed: &Bed<'_>, tracer: &mut Running<'_>, signal: &str, random: &mut Rng) -> Result {
+    let appear = "until [ -e ${EXOSCOPE_RUN_DIR:-/run/exoscope}/*.json ]; do sleep 0.02; done";
+    let pid = tracer.pid;
+    // Under Bochs, setting the breakpoints takes a good part of this.
+    let most = if matches!(bed.host, Place::Xen(_)) { 3000 } else { 200 };
+    bed.shell(&format!("{appear}; sleep 0.{:04}; kill -{signal} -{pid}", random.u32(..most)))?;
+    assert_eq!(tracer.wait()?, if signal == "KILL" { 137 } else { 0 }, "{:?}", tracer.warnings);
+    Ok(())
+}
+
+/// Each round ends a trace in each way.
+pub fn every_end_leaves_no_trap(bed: &Bed<'_>, choices: &[&str], rounds: usize) -> Result {
     let checksum = kernel_page(bed)?;
-    let (before, busy, mut random) = (checksum()?, Busy::start(bed)?, fastrand::Rng::with_seed(1));
-    for round in 0..kills {
-        println!("round {round}");
-        let command = format!("{TRACE} {} --name nobody", choices[round % choices.len()]);
-        for signal in ["KILL", "INT"].into_iter().take(if round < rounds { 2 } else { 1 }) {
-            let mut trace = bed.spawn(&command)?;
-            if round / choices.len() % 2 == 1 || round % 3 == 0 {
-                trace.next("attached")?;
-            }
-            let appear =
-                "until [ -e ${EXOSCOPE_RUN_DIR:-/run/exoscope}/*.json ]; do sleep 0.02; done";
-            bed.shell(&format!(
-                "{appear}; sleep 0.{:04}; kill -{signal} -{}",
-                random.u32(..200),
-                trace.pid
-            ))?;
-            assert_eq!(
-                trace.wait()?,
-                if signal == "KILL" { 137 } else { 0 },
-                "{:?}",
-                trace.warnings
-            );
-            busy.ensure_free()?;
-        }
-    }
+    let (before, busy, mut random) = (checksum()?, Busy::start(bed)?, Rng::with_seed(1));
     for round in 0..rounds {
         let command = format!("{TRACE} {}", choices[round % choices.len()]);
+        for signal in ["KILL", "INT"] {
+            let mut trace = bed.spawn(&format!("{command} --name nobody"))?;
+            if random.bool() {
+                trace.next("attached")?;
+            }
+            signal_soon(bed, &mut trace, signal, &mut random)?;
+            busy.ensure_free()?;
+        }
         for end in [
             format!("--duration {}ms >/dev/null", random.u32(..20)),
             format!("| head -n {}", random.u32(1..20)),
@@ -72,6 +64,23 @@ pub fn every_end_leaves_no_trap(
             assert_eq!(bed.run(&format!("sh -c '{command} {end}'"))?.stderr, "");
             busy.ensure_free()?;
         }
+    }
+    assert_eq!(checksum()?, before);
+    Ok(())
+}
+
+/// The library's example starts in a third of the command's time, which counts under Bochs.
+pub fn a_hundred_kills_leave_no_trap(bed: &Bed<'_>, choices: &[&str]) -> Result {
+    let checksum = kernel_page(bed)?;
+    let (before, busy, mut random) = (checksum()?, Busy::start(bed)?, Rng::with_seed(1));
+    for (round, choice) in choices.iter().cycle().take(100).enumerate() {
+        let mut held = bed.spawn(&format!("hold $GUEST kernel __x64_sys_getpriority {choice}"))?;
+        signal_soon(bed, &mut held, "KILL", &mut random)?;
+        busy.ensure_free()?;
+        println!(
+            "kill {round} came {} the breakpoint was set",
+            if held.warnings.iter().any(|line| line == choice) { "after" } else { "before" }
+        );
     }
     assert_eq!(checksum()?, before);
     Ok(())

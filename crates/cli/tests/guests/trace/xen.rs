@@ -126,7 +126,8 @@ fn every_end_leaves_no_trap() -> Result {
             ("library", &|| {
                 survival::the_library_removes_a_hook_on_drop_and_on_a_panic(bed, &methods, rounds)
             }),
-            ("ends", &|| survival::every_end_leaves_no_trap(bed, &CHOICES, [100, rounds])),
+            ("ends", &|| survival::every_end_leaves_no_trap(bed, &CHOICES, rounds)),
+            ("hundred", &|| survival::a_hundred_kills_leave_no_trap(bed, &methods)),
         ])?;
         assert_eq!(size()?, before);
         Ok(())
