@@ -118,15 +118,14 @@ pub fn a_modules_function_is_traced_until_it_goes(bed: &Bed<'_>) -> Result {
     Ok(())
 }
 
-pub fn brief_lives_are_all_reported(bed: &Bed<'_>) -> Result {
-    const COUNT: usize = 20;
+pub fn brief_lives_are_all_reported(bed: &Bed<'_>, count: usize) -> Result {
     let mut watch = bed.attach("watch --exact --interval 1s --only hidden-module")?;
     bed.guest.run(&format!(
-        "calls brief {COUNT}; for n in 1 2 3; do insmod /modules/nls_utf8.ko; rmmod nls_utf8; done"
+        "calls brief {count}; for n in 1 2 3; do insmod /modules/nls_utf8.ko; rmmod nls_utf8; done"
     ))?;
     watch.stop()?;
     let (starts, exits) = (watch.of_kind("process-start"), watch.of_kind("process-exit"));
-    for line in (0..COUNT).map(|number| format!("true brief-{number}")) {
+    for line in (0..count).map(|number| format!("true brief-{number}")) {
         let [start] = Vec::from_iter(starts.iter().filter(|start| start["cmdline"] == line))[..]
         else {
             panic!("{line} did not start once: {starts:#?}")

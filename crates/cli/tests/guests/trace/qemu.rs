@@ -23,7 +23,26 @@ fn bed(guest: &Guest) -> Bed<'_> {
     Bed { guest, host: Place::Qemu(guest), target: qmp(guest) }
 }
 
-on_each_kernel!(calls_are_traced, quick: linux_6_12 V6_12; slow: linux_5_10 V5_10, linux_6_1 V6_1, linux_6_12_rt V6_12_RT, linux_7 V7);
+#[test]
+fn calls_are_seen_once_and_no_end_leaves_a_trap() -> Result {
+    let guest = machine(Kernel::V6_12).boot()?;
+    let bed = &bed(&guest);
+    perform(&[
+        ("arguments", &|| calls::arguments_are_decoded(bed)),
+        ("once by skip", &|| calls::each_is_seen_once(bed, "skip", "", 100)),
+        ("exact", &|| calls::brief_lives_are_all_reported(bed, 5)),
+        ("process", &|| {
+            hiding::a_process_reads_patches_and_debugs_its_code(bed, "--method repair", true)
+        }),
+        ("refusals", &|| refusals::bad_sites_and_a_second_tracer(bed)),
+        ("ends", &|| survival::every_end_leaves_no_trap(bed, &METHODS, 1)),
+    ])
+}
+
+on_each_kernel!(
+    #[ignore = "slow"]
+    calls_are_traced
+);
 
 fn calls_are_traced(kernel: Kernel) -> Result {
     let guest = machine(kernel).boot()?;
@@ -34,7 +53,7 @@ fn calls_are_traced(kernel: Kernel) -> Result {
         ("functions", &|| calls::functions_have_their_types_and_filters_hold(bed)),
         ("once by skip", &|| calls::each_is_seen_once(bed, "skip", "", 200)),
         ("once by repair", &|| calls::each_is_seen_once(bed, "repair", "--results", 50)),
-        ("exact", &|| calls::brief_lives_are_all_reported(bed)),
+        ("exact", &|| calls::brief_lives_are_all_reported(bed, 20)),
         ("module", &|| calls::a_modules_function_is_traced_until_it_goes(bed)),
         ("process", &|| hiding::a_process_reads_patches_and_debugs_its_code(bed, "", true)),
         ("patches", &|| hiding::the_kernel_patches_itself(bed, "")),

@@ -72,7 +72,7 @@ fn calls_are_traced_and_hidden() -> Result {
             ("shadow", &|| a_shadow_reads_like_no_memory(bed)),
             ("functions", &|| calls::functions_have_their_types_and_filters_hold(bed)),
             ("module", &|| calls::a_modules_function_is_traced_until_it_goes(bed)),
-            ("exact", &|| calls::brief_lives_are_all_reported(bed)),
+            ("exact", &|| calls::brief_lives_are_all_reported(bed, 20)),
             ("kernel-text", &|| our_traps_are_no_finding_and_mask_none(bed, domain)),
             ("refusals", &|| refusals::bad_sites_and_a_second_tracer(bed)),
         ])
