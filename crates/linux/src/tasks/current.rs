@@ -1,7 +1,7 @@
 //! The task on a vCPU that has stopped, and the system call that it makes. Nothing here allocates.
 
+use exoscope_memory::VirtAddr;
 use exoscope_memory::x86_64::Context;
-use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
 
 use crate::kernel::Layout;
@@ -130,7 +130,7 @@ impl Look<'_> {
         let layout = self.kernel.layout::<CurrentLayout>()?;
         let is_32_bit = self.integer(VirtAddr(caller.address), layout.status)? & TS_COMPAT != 0;
         // A call that takes no argument is not told where they are.
-        let read = |offset| self.space.word(registers + offset).unwrap_or_else(|_: ReadError| 0);
+        let read = |offset| self.space.word(registers + offset).unwrap_or(0);
         Ok((is_32_bit, layout.arguments[usize::from(is_32_bit)].map(read)))
     }
 }

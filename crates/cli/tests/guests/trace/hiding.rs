@@ -71,14 +71,12 @@ pub fn a_process_reads_patches_and_debugs_its_code(
     }
     trace.stop()?;
     assert_eq!(function.ask("call 3")?, "ok");
-    let calls = trace.of_kind("call");
+    let (calls, pid) = (trace.of_kind("call"), function.pid.parse::<u32>()?);
     let seen = calls.iter().map(|call| (call["call"].clone(), call["args"][0].clone()));
     let expected = [0, 1, 2, 0, 1, 2]
         .map(|number| sites.iter().map(move |site| (json!(site), json!(format!("{number:#x}")))));
     assert_eq!(Vec::from_iter(seen), Vec::from_iter(expected.into_iter().flatten()));
-    assert!(
-        calls.iter().all(|call| call["name"] == "calls" && call["pid"].to_string() == function.pid)
-    );
+    assert!(calls.iter().all(|call| call["name"] == "calls" && call["pid"] == pid));
     Ok(())
 }
 

@@ -177,7 +177,7 @@ fn amd_and_pv_say_what_they_lack() -> Result {
     let bed = &bed(&dom0, &domain);
     refuse(bed, "--syscall sync --method repair", &["cannot single-step", "skip and emulation"])?;
     refuse(bed, "--syscall sync --hiding answer", &["cannot trap reads", "Intel"])?;
-    refuse(bed, "--syscall sync --method altp2m", &["Intel"])?;
+    refuse(bed, "--syscall sync --method altp2m", &["cannot trap reads", "Intel"])?;
     let checksum = hiding::kernel_page(bed)?;
     let before = checksum()?;
     let mut trace = bed.attach("trace --syscall getpriority")?;
