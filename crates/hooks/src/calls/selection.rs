@@ -62,15 +62,10 @@ impl Selection {
             } else if let Some(way) = ways().find(|way| way.name == name) {
                 choices[way.call] = Choice::Named;
             } else {
-                let nearest = if name.starts_with('%') {
-                    nearest(group, GROUPS.into_iter())
-                        .iter()
-                        .map(|group| format!("%{group}"))
-                        .collect()
-                } else {
-                    let bare = name.rsplit_once("sys_").map_or(group, |(_, bare)| bare);
-                    nearest(bare, ways().map(|way| way.name).chain(GROUPS))
-                };
+                let bare = name.rsplit_once("sys_").map_or(group, |(_, bare)| bare);
+                let mut nearest = nearest(bare, ways().map(|way| way.name).chain(GROUPS));
+                let groups = nearest.iter_mut().filter(|name| GROUPS.contains(&name.as_str()));
+                groups.for_each(|group| group.insert(0, '%'));
                 return Err(UnknownName { name: given.trim().into(), nearest });
             }
         }

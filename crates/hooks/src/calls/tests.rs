@@ -157,7 +157,7 @@ fn groups_hold_their_calls_and_no_others() {
 
 #[test]
 fn an_unknown_name_comes_with_suggestions() {
-    for (name, meant) in [("opne", "open"), ("%netwrok", "network"), ("%read", "read")] {
+    for (name, meant) in [("opne", "open"), ("%netwrok", "%network"), ("%read", "read")] {
         let error = Selection::new(&["read".into(), format!(" {name}")]).unwrap_err();
         assert_eq!((&*error.name, &*error.nearest[0]), (name, meant));
     }
