@@ -21,7 +21,7 @@ test: kernels
 	$(CARGO) test --workspace --locked
 
 test-slow: kernels
-	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot e2fsprogs bzip2 lz4
+	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot e2fsprogs bzip2 lz4 g++
 	$(CARGO) test --workspace --locked -- --ignored
 
 bench:
@@ -29,7 +29,7 @@ bench:
 	$(CARGO) bench --locked --bench reach -- $(ONLY)
 
 bpbench:
-	@$(if $(TARGET),,lab/setup.sh gdb)
+	@$(if $(TARGET),,lab/setup.sh gdb g++)
 	$(CARGO) build --release --locked --package exoscope-cli --example hold --example bpbench
 	$(TARGET_DIR)/release/examples/bpbench $(ONLY)
 

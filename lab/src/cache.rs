@@ -2,6 +2,7 @@
 
 use std::env;
 use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -14,6 +15,13 @@ pub(crate) fn root() -> Result<PathBuf> {
         .context("no home folder for the lab's cache; set EXOSCOPE_LAB_CACHE")?;
     fs::create_dir_all(&root).with_context(|| format!("cannot create {}", root.display()))?;
     Ok(std::path::absolute(root)?)
+}
+
+/// A name for what is built from `source`, which changes when that does.
+pub(crate) fn name_for(stem: &str, source: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    source.hash(&mut hasher);
+    format!("{stem}-{:016x}", hasher.finish())
 }
 
 /// The folder of this name, which `fill` makes once, whole or not at all, however many ask at once.

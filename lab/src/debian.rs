@@ -42,14 +42,16 @@ impl Suite {
         let keyring = keyring(name)?;
         let source =
             format!("deb [arch=amd64 signed-by={}] {mirror} {name} main", keyring.display());
-        fs::write(dir.join("sources.list"), &source)?;
+        // Backports hold only what differs from their release.
+        let release = name.strip_suffix("-backports").map(|release| source.replace(name, release));
+        fs::write(dir.join("sources.list"), format!("{source}\n{}", release.unwrap_or_default()))?;
         fs::write(dir.join("status"), "")?;
         // The host's settings are kept for its proxy, but not its hooks, which need root.
         let settings = format!(
             r#"Dir::State "{0}"; Dir::State::status "{0}/status"; Dir::Cache "{0}";
             Dir::Etc::SourceList "{0}/sources.list"; Dir::Etc::SourceParts "{0}/none";
             Dir::Etc::PreferencesParts "{0}/none"; Acquire::Languages "none"; Acquire::Retries "3";
-            APT::Sandbox::User "root"; APT::Update::Error-Mode "any";
+            APT::Sandbox::User "root"; APT::Update::Error-Mode "any"; APT::Default-Release "{name}";
             #clear APT::Update::Pre-Invoke;
             #clear APT::Update::Post-Invoke;
             #clear APT::Update::Post-Invoke-Success;
@@ -117,11 +119,35 @@ impl Suite {
         Ok(())
     }
 
+    /// Unpacks a source package as its makers released it, without Debian's patches.
+    pub(crate) fn unpack_source(self, package: &str, into: &Path) -> Result<()> {
+        fs::write(
+            self.state.path().join("sources.list"),
+            self.source.replacen("deb", "deb-src", 1),
+        )?;
+        output(self.apt("apt-get").args(["-qq", "update"]))?;
+        let download = tempfile::tempdir_in(self.state.path())?;
+        let fetch = ["-qq", "source", "--download-only", "--tar-only", package];
+        output(self.apt("apt-get").args(fetch).current_dir(&download))?;
+        let mut untar = script(r#"tar -xf ./*.orig.tar.* -C "$1" --strip-components=1"#);
+        output(untar.arg(into).current_dir(&download)).map(drop)
+    }
+
     fn apt(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.arg("-c").arg(self.state.path().join("apt.conf")).env("LC_ALL", "C");
         command
     }
+}
+
+/// The command that runs a program among unpacked packages, with their loader and libraries.
+pub(crate) fn unpacked_program(root: &Path, program: &str) -> Result<Command> {
+    let libraries = ["lib", "usr/lib"].map(|folder| root.join(folder).join("x86_64-linux-gnu"));
+    let mut loaders = libraries.iter().map(|folder| folder.join("ld-linux-x86-64.so.2"));
+    let mut command = Command::new(loaders.find(|path| path.exists()).context("no loader")?);
+    command.arg("--library-path").arg(env::join_paths(&libraries)?);
+    command.arg(root.join("usr/bin").join(program));
+    Ok(command)
 }
 
 /// An older host's keyring lacks the keys of newer suites, which the base suite's package has.

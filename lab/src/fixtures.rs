@@ -1,7 +1,6 @@
 //! Inert modules and a BPF loader, built against each kernel's own headers.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -25,13 +24,13 @@ impl Kernel {
     pub fn fixtures(self) -> Result<PathBuf> {
         let files = self.files()?;
         let (release, headers) = (files.release()?, files.vmlinuz.parent().context("no folder")?);
-        let mut sources = DefaultHasher::new();
-        (BUILD, SOURCES).hash(&mut sources);
-        let built =
-            cache::folder(&format!("fixtures-{release}-{:016x}", sources.finish()), |into| {
+        let built = cache::folder(
+            &cache::name_for(&format!("fixtures-{release}"), (BUILD, SOURCES)),
+            |into| {
                 SOURCES.iter().try_for_each(|(name, text)| fs::write(into.join(name), text))?;
                 output(script(BUILD).arg(headers).current_dir(into)).map(drop)
-            })?;
+            },
+        )?;
         Ok(built.join("fixtures"))
     }
 }

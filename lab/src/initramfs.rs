@@ -1,7 +1,6 @@
 //! The guest's whole file system: busybox, the workload, the fixtures and a few modules.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -38,9 +37,7 @@ fn programs() -> Result<PathBuf> {
     let unpack =
         |into: &Path| Suite::open(BASE_SUITE)?.unpack("busybox-static", &["./bin/busybox"], into);
     let busybox = cache::folder("busybox", unpack)?.join("bin/busybox");
-    let mut sources = DefaultHasher::new();
-    (INIT, SOURCES).hash(&mut sources);
-    cache::folder(&format!("programs-{:016x}", sources.finish()), |into| {
+    cache::folder(&cache::name_for("programs", (INIT, SOURCES)), |into| {
         fs::write(into.join("init"), INIT)?;
         SOURCES.iter().try_for_each(|(name, text)| fs::write(into.join(name), text))?;
         let mut build = script(

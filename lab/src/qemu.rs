@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::guest::Guest;
 use crate::kernel::Kernel;
-use crate::{has_kvm, initramfs, launch};
+use crate::{QemuBuild, has_kvm, initramfs, launch};
 
 /// Where QEMU keeps the guest's RAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,8 @@ pub enum Monitor {
 pub struct Machine {
     /// What it boots; without a kernel, it stays in its firmware.
     pub kernel: Option<Kernel>,
+    /// Which QEMU runs it.
+    pub build: QemuBuild,
     /// The value of `-machine`.
     pub machine_type: &'static str,
     /// How many vCPUs it has.
@@ -66,6 +68,7 @@ impl Machine {
     pub fn new(kernel: Kernel) -> Self {
         Self {
             kernel: Some(kernel),
+            build: QemuBuild::Installed,
             machine_type: "q35",
             cpus: 1,
             mib: 384,
@@ -105,7 +108,7 @@ impl Machine {
 
     /// The command for all but what it boots, with its name and its folder.
     pub(crate) fn hardware(&self) -> Result<(Command, String, TempDir)> {
-        let mut qemu = Command::new("qemu-system-x86_64");
+        let mut qemu = self.build.command()?;
         let (name, folder) = (launch::name(&mut qemu), launch::folder()?);
         let dir = folder.path();
         qemu.args(["-machine", self.machine_type, "-smp", &self.cpus.to_string()]);

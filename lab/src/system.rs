@@ -1,7 +1,6 @@
 //! A whole Debian system, with systemd and sshd, that boots from a disk.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -23,9 +22,7 @@ pub struct System {
 impl System {
     /// Builds it, unless the cache has it.
     pub fn get() -> Result<Self> {
-        let mut sources = DefaultHasher::new();
-        (SUITE, BUILD, SHELL).hash(&mut sources);
-        let folder = cache::folder(&format!("debian-{:016x}", sources.finish()), |into| {
+        let folder = cache::folder(&cache::name_for("debian", (SUITE, BUILD, SHELL)), |into| {
             eprintln!("Building a Debian system in {}", cache::root()?.display());
             let source = Suite::open(SUITE)?.source;
             output(script(BUILD).args([SUITE, &source, SHELL]).current_dir(into)).map(drop)

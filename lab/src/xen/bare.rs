@@ -1,7 +1,6 @@
 //! The baseline for the cost of a breakpoint: `guest/xen/bare.c`, which says how to run it.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -20,9 +19,7 @@ impl Release {
             |into: &Path| Suite::open(self.suite)?.unpack("libxen-dev", &["./usr/include/*"], into);
         let headers = cache::folder(&format!("xen-{}-headers", self.version), unpack)?;
         let libraries = self.files()?.join("packages/usr/lib/x86_64-linux-gnu");
-        let mut source = DefaultHasher::new();
-        SOURCE.hash(&mut source);
-        let name = format!("xen-{}-bare-{:016x}", self.version, source.finish());
+        let name = cache::name_for(&format!("xen-{}-bare", self.version), SOURCE);
         let folder = cache::folder(&name, |into| {
             fs::write(into.join("bare.c"), SOURCE)?;
             // Xen's libraries may want a newer C library than this host's, and dom0 has one.

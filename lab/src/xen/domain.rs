@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use anyhow::{Context, Result};
 
-use super::{Dom0, Job, LINUX_ARGUMENTS, Processor, XenWords, bochs};
+use super::{Dom0, Job, LINUX_ARGUMENTS, Processor, XenWords};
 use crate::{Kernel, KernelFiles, KernelMemory, Shell};
 
 /// How Xen runs a guest.
@@ -58,7 +58,7 @@ impl Config {
             // QEMU mixes up the extended state of Xen and of a guest that the processor virtualizes.
             (_, Processor::Amd) => ("noxsave", ""),
             // Each view of the guest's memory takes its page tables from this pool.
-            (_, Processor::Intel) => (bochs::GUEST_ARGUMENTS, "shadow_memory=16;"),
+            (_, Processor::Intel) => ("", "shadow_memory=16;"),
         };
         let boot = format!("/boot/{}", self.kernel.name);
         format!(

@@ -26,8 +26,8 @@ impl Processor {
     /// Fetches its emulator, unless the cache has it.
     pub fn fetch(self) -> Result<()> {
         match self {
-            Self::Amd => emulator::files().map(drop),
-            Self::Intel => bochs::packages::files().map(drop),
+            Self::Amd => emulator::BUILD.files().map(drop),
+            Self::Intel => bochs::packages::program().map(drop),
         }
     }
 

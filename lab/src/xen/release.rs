@@ -25,7 +25,7 @@ impl Release {
     /// Fetches all that a host of this release needs, unless the cache has it.
     pub fn fetch(self) -> Result<()> {
         super::root::kernel()?;
-        super::emulator::files()?;
+        super::emulator::BUILD.files()?;
         c_library()?;
         self.files().map(drop)
     }

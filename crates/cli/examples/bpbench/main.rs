@@ -12,7 +12,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use exoscope_lab::xen::{Config, GuestType, Host, Processor, Release};
-use exoscope_lab::{Kernel, Machine, has_kvm};
+use exoscope_lab::{Kernel, Machine, QemuBuild, has_kvm};
 
 use self::rig::{Holder, Rig};
 
@@ -136,22 +136,24 @@ fn lab_xen() -> Result<()> {
 }
 
 fn lab_qemu() -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let socket = folder.path().join("gdb");
-    let qemu_arguments =
-        vec!["-gdb".into(), format!("unix:{},server=on,wait=off", socket.display())];
-    let guest = Machine { qemu_arguments, ..Machine::new(KERNEL) }.boot()?;
-    let rig = Rig::start(Box::new(|line| guest.run(line)), None, guest.name().into(), "bpbench")?;
-    let mut rows = Row::ours(&ON_QEMU);
-    rows.push(Row::new("gdb", Some(Holder::Gdb(socket))));
-    let title = if has_kvm() { "QEMU with KVM" } else { "QEMU (emulated)" };
-    run(
-        &rig,
-        ("qemu", title),
-        rows,
-        &Effort { rounds: 7, repeats: 500, of_whole_page: [5, 50] },
-        false,
-    )
+    for (name, build) in [("qemu", QemuBuild::Installed), ("qemu-newest", QemuBuild::Newest)] {
+        let folder = tempfile::tempdir()?;
+        let socket = folder.path().join("gdb");
+        let qemu_arguments =
+            vec!["-gdb".into(), format!("unix:{},server=on,wait=off", socket.display())];
+        let guest = Machine { build, qemu_arguments, ..Machine::new(KERNEL) }.boot()?;
+        let target = format!("qmp:{}", guest.qmp_socket().display());
+        let rig = Rig::start(Box::new(|line| guest.run(line)), None, target, "bpbench")?;
+        let mut rows = Row::ours(&ON_QEMU);
+        rows.push(Row::new("gdb", Some(Holder::Gdb(socket))));
+        let version = guest.hmp("info version")?;
+        let version: String =
+            version.chars().take_while(|c| c.is_ascii_digit() || *c == '.').collect();
+        let title = format!("QEMU {version} {}", if has_kvm() { "with KVM" } else { "(emulated)" });
+        let effort = Effort { rounds: 7, repeats: 500, of_whole_page: [5, 50] };
+        run(&rig, (name, &title), rows, &effort, false)?;
+    }
+    Ok(())
 }
 
 fn own_guest(target: String) -> Result<()> {

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::{kernel, packages};
+use crate::debian::unpacked_program;
 use crate::host::output;
 use crate::xen::Boot;
 
@@ -28,7 +29,7 @@ pub(super) fn build(boot: &Boot, folder: &Path) -> Result<()> {
     let modules = format!("xen {xen_arguments} --- {linux} --- initrd");
     let menu = format!("default xen\nlabel xen\nkernel mboot.c32\nappend {modules}\n");
     fs::write(root.join("isolinux.cfg"), menu)?;
-    let mut xorriso = packages::command("xorriso")?;
+    let mut xorriso = unpacked_program(&packages::files()?, "xorriso")?;
     xorriso.args(["-no_rc", "-as", "mkisofs", "-quiet", "-b", "isolinux.bin", "-no-emul-boot"]);
     xorriso.args(["-boot-load-size", "4", "-boot-info-table", "-o"]);
     output(xorriso.arg(folder.join("boot.iso")).arg(root)).map(drop)

@@ -23,9 +23,6 @@ use crate::{Lines, Shell, launch};
 pub(super) const PATIENCE: Duration = Duration::from_secs(20 * 60);
 /// How many instructions make a second of the machine's time. Each is one tick of its TSC.
 const RATE: u32 = 100_000_000;
-/// Bochs lets no interrupt through to Xen from a vCPU that was entered with its own masked. A second
-/// vCPU that times its delay loop would wait for the first for ever, so it is told `RATE / HZ`.
-pub(super) const GUEST_ARGUMENTS: &str = "lpj=400000";
 
 /// A Bochs that runs. Dropping it ends it and removes its files.
 pub(super) struct Bochs {
@@ -43,7 +40,7 @@ impl Bochs {
         fs::write(dir.join("bochsrc"), settings(boot.mib)?)?;
         output(Command::new("mkfifo").arg(dir.join("serial")))?;
         let serial_line = File::options().read(true).write(true).open(dir.join("serial"))?;
-        let mut bochs = packages::command("bochs-bin")?;
+        let mut bochs = Command::new(packages::program()?);
         bochs.args(["-q", "-f", "bochsrc"]).current_dir(dir);
         bochs.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(File::create(dir.join("stderr"))?);
         launch::tie_to_thread(&mut bochs);
@@ -70,8 +67,6 @@ impl Drop for Bochs {
     }
 }
 
-/// Of the displays in Debian's build, only `term` needs neither a desktop nor a network port. It
-/// draws on a terminal of its own that nobody reads, so it must draw little.
 fn settings(mib: u64) -> Result<String> {
     let firmware = packages::files()?.join("usr/share");
     let firmware = firmware.display();
@@ -81,9 +76,7 @@ cpu: model=corei7_skylake_x, count=1, ips={RATE}, reset_on_triple_fault=0, ignor
 clock: sync=none, time0=utc
 romimage: file="{firmware}/bochs/BIOS-bochs-latest", options=fastboot
 vgaromimage: file="{firmware}/vgabios/vgabios.bin"
-display_library: term, options=hideIPS
-vga: update_freq=1, realtime=1
-sound: driver=dummy
+display_library: nogui
 speaker: enabled=0
 ata0-master: type=cdrom, path=boot.iso, status=inserted
 boot: cdrom

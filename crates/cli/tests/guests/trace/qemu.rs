@@ -5,7 +5,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::thread;
 
-use exoscope_lab::{Guest, Kernel, Machine, Monitor, Ram};
+use exoscope_lab::{Guest, Kernel, Machine, Monitor, QemuBuild, Ram};
 use serde_json::json;
 
 use super::bed::{Bed, Place};
@@ -45,7 +45,17 @@ on_each_kernel!(
 );
 
 fn calls_are_traced(kernel: Kernel) -> Result {
-    let guest = machine(kernel).boot()?;
+    perform_all(&machine(kernel))
+}
+
+#[test]
+#[ignore = "slow"]
+fn calls_are_traced_on_the_newest_qemu() -> Result {
+    perform_all(&Machine { build: QemuBuild::Newest, ..machine(Kernel::V6_1) })
+}
+
+fn perform_all(machine: &Machine) -> Result {
+    let guest = machine.boot()?;
     let bed = &bed(&guest);
     perform(&[
         ("arguments", &|| calls::arguments_are_decoded(bed)),

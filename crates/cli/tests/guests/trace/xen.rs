@@ -136,7 +136,7 @@ fn every_end_leaves_no_trap() -> Result {
 
 #[test]
 #[ignore = "slow"]
-fn a_save_and_a_reboot_are_followed() -> Result {
+fn a_save_a_migration_and_a_reboot_are_followed() -> Result {
     let dom0 = boot(Processor::Intel)?;
     let mut domain = create(&dom0, "")?;
     let host = Bed { guest: &dom0, host: Place::Xen(&dom0), target: "xen:pvh".into() };
@@ -154,12 +154,14 @@ fn a_save_and_a_reboot_are_followed() -> Result {
     dom0.run_long("xl save pvh /tmp/saved")?;
     domain.restore("/tmp/saved")?;
     is_traced(&domain, "restored")?;
+    migrate_to_same_host(&dom0, &mut domain)?;
+    is_traced(&domain, "restored")?;
     domain.send("reboot -f")?;
     domain.wait_for_restart()?;
     is_traced(&domain, "attached")?;
     domain.xl("destroy")?;
     trace.signal("TERM")?;
-    assert_eq!((trace.wait()?, trace.of_kind("call").len()), (0, 6));
+    assert_eq!((trace.wait()?, trace.of_kind("call").len()), (0, 9));
     host.wait_for_guardian()
 }
 
@@ -230,33 +232,26 @@ fn our_traps_are_no_finding_and_mask_none(bed: &Bed<'_>, domain: &Domain<'_>) ->
 
 #[test]
 #[ignore = "slow"]
-fn views_go_before_a_live_migration() -> Result {
-    migrate("altp2m-fast")
-}
-
-#[test]
-#[ignore = "slow"]
-fn a_live_migration_takes_no_trap_along() -> Result {
-    migrate("skip")
-}
-
-fn migrate(method: &str) -> Result {
+fn no_trap_or_view_goes_along_in_a_live_migration() -> Result {
     let dom0 = boot(Processor::Intel)?;
     let mut domain = create(&dom0, r#"altp2m="external";"#)?;
     let host = Bed { guest: &dom0, host: Place::Xen(&dom0), target: "xen:pvh".into() };
-    let mut trace = host.attach(&format!("trace --syscall getpriority --method {method}"))?;
-    // The wait stands for a connection to another host.
-    if let Err(error) = dom0.run_long("xl migrate -s '' pvh 'sleep 0.5; xl migrate-receive'") {
-        let state = dom0
-            .run("xl list; cat /run/exoscope/*.json; xl debug-keys qv; xl dmesg | tail -n 150")?;
+    for method in ["altp2m-fast", "skip"] {
+        let mut trace = host.attach(&format!("trace --syscall getpriority --method {method}"))?;
+        migrate_to_same_host(&dom0, &mut domain)?;
+        trace.next("restored")?;
+        domain.run("calls count 3")?;
         trace.signal("TERM")?;
-        trace.wait()?;
-        anyhow::bail!("{error}\n{state}\n{:?} {:?}", trace.records, trace.warnings);
+        assert_eq!((trace.wait()?, trace.of_kind("call").len()), (0, 3));
     }
-    domain.reconnect()?;
-    trace.next("restored")?;
-    domain.run("calls count 3")?;
-    trace.signal("TERM")?;
-    assert_eq!((trace.wait()?, trace.of_kind("call").len()), (0, 3));
     Ok(())
+}
+
+fn migrate_to_same_host(dom0: &Dom0, domain: &mut Domain<'_>) -> Result {
+    // The wait stands for a connection to another host.
+    dom0.run_long("xl migrate -s '' pvh 'sleep 0.5; xl migrate-receive'").map_err(|error| {
+        let state = "xl list; cat /run/exoscope/*.json; xl debug-keys qv; xl dmesg | tail -n 150";
+        error.context(dom0.run(state).unwrap_or_default())
+    })?;
+    domain.reconnect()
 }
