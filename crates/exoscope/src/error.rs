@@ -97,6 +97,11 @@ impl Problem {
         Self { kind, cause: cause.to_string(), hint: hint.into() }
     }
 
+    /// For texts that may quote a name, a path or a peer.
+    pub fn quoting(kind: ErrorKind, cause: &str, hint: &str) -> Self {
+        Self::new(kind, GuestText::from(cause), &GuestText::from(hint).to_string())
+    }
+
     pub fn cut_off(missing_bytes: u64) -> Self {
         let cause = format!(
             "it is cut off: {} MiB of the guest's RAM are missing",
@@ -112,11 +117,7 @@ impl Problem {
 
 /// The error for what went wrong with breakpoints.
 pub(crate) fn untraceable(fault: impl Into<Fault>, target: &GuestText) -> Error {
-    // Both may quote a name, a path or a peer.
-    let quoting = |kind, Refusal { cause, hint }| {
-        let [cause, hint] = [cause, hint].map(|text| GuestText::from(text.as_str()).to_string());
-        Problem { kind, cause, hint }
-    };
+    let quoting = |kind, Refusal { cause, hint }| Problem::quoting(kind, &cause, &hint);
     let problem = match fault.into() {
         Fault::NotFound(refusal) => quoting(ErrorKind::NotFound, refusal),
         Fault::Refused(refusal) => quoting(ErrorKind::Refused, refusal),
@@ -138,10 +139,7 @@ impl From<OpenError> for Problem {
             OpenErrorKind::PermissionDenied => ErrorKind::PermissionDenied,
             OpenErrorKind::Unusable => ErrorKind::BadTarget,
         };
-        // Both may quote a path or a peer.
-        let [cause, hint] =
-            [error.cause, error.hint].map(|text| GuestText::from(text.as_str()).to_string());
-        Self { kind, cause, hint }
+        Self::quoting(kind, &error.cause, &error.hint)
     }
 }
 

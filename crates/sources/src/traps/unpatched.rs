@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use exoscope_memory::x86_64::INT3;
 use exoscope_memory::{
@@ -17,6 +17,7 @@ use exoscope_memory::{
     PagedMemory, PhysAddr, PhysicalMemory, Piece, ReadError, Refusal, SinglePages, Source,
     SourceLost,
 };
+use rustix::time::{ClockId, clock_gettime};
 
 use super::record::Shelf;
 
@@ -35,7 +36,12 @@ struct Patches {
     originals: RefCell<BTreeMap<u64, u8>>,
     /// The inode and the time of the file that they came from.
     edition: Cell<Option<(u64, i64, i64)>>,
-    asked_at: Cell<Instant>,
+    asked_at: Cell<Duration>,
+}
+
+/// Each look asks, and in dom0 a finer clock may take a system call.
+fn coarse_time() -> Duration {
+    clock_gettime(ClockId::MonotonicCoarse).try_into().unwrap_or_default()
 }
 
 /// Has a live guest's memory read through its record.
@@ -52,7 +58,7 @@ impl<M: ?Sized> Unpatched<M> {
             shelf: shelf.clone(),
             originals: RefCell::default(),
             edition: Cell::new(None),
-            asked_at: Cell::new(Instant::now()),
+            asked_at: Cell::new(coarse_time()),
         };
         patches.refresh();
         Self { memory, patches }
@@ -117,7 +123,7 @@ impl PhysicalMemory for Unpatched<dyn PhysicalMemory> {
     }
 
     fn access(&self) -> Access<'_> {
-        let now = Instant::now();
+        let now = coarse_time();
         if now - self.patches.asked_at.get() >= RECORD_HOLDS {
             self.patches.asked_at.set(now);
             self.patches.refresh();

@@ -135,6 +135,11 @@ impl Calls {
         Frame::map(&self.xen.foreign, self.id, frame)
     }
 
+    /// The ring's frame has no page while, or since, somebody has listened.
+    pub fn map_or_add(self, frame: u64) -> io::Result<Frame> {
+        self.map(frame).or_else(|_| self.add_frame(frame).and_then(|()| self.map(frame)))
+    }
+
     pub fn add_frame(self, frame: u64) -> io::Result<()> {
         self.reserve(POPULATE_PHYSMAP, frame)
     }

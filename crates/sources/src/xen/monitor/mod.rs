@@ -87,9 +87,7 @@ impl Monitor {
         let (channels, model) = (Arc::new(Channels::open()?), DeviceModel::open()?);
         let failed = refused("send the domain's events");
         let frame = calls.ring_frame().map_err(&failed)?;
-        let page =
-            calls.map(frame).or_else(|_| calls.add_frame(frame).and_then(|()| calls.map(frame)));
-        let ring = Ring(page.map_err(&failed)?);
+        let ring = Ring(calls.map_or_add(frame).map_err(&failed)?);
 
         let (shelf, own_shelf) = (claim.shelf.clone(), claim.shelf.clone());
         // A fork keeps neither mappings nor the buffers of Xen's libraries.

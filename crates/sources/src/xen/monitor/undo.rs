@@ -96,9 +96,7 @@ fn stop_listening(calls: Calls, ring: Option<&Ring>, vcpus: u32) -> io::Result<(
     for vcpu in 0..vcpus {
         let _ = calls.cancel_step(vcpu);
     }
-    if calls.map(frame).is_err() {
-        let _ = calls.add_frame(frame);
-    }
+    let _ = calls.map_or_add(frame);
     Ok(())
 }
 
@@ -106,8 +104,7 @@ fn release_through_new_ring(calls: Calls, frame: u64, vcpus: u32) -> io::Result<
     if calls.has_ring() {
         calls.ring(RingOrder::Disable)?;
     }
-    let ring =
-        Ring(calls.map(frame).or_else(|_| calls.add_frame(frame).and_then(|()| calls.map(frame)))?);
+    let ring = Ring(calls.map_or_add(frame)?);
     ring.reset();
     calls.ring(RingOrder::Enable)?;
     let outcome = release(calls, &ring, vcpus);
