@@ -113,9 +113,9 @@ impl<'a> Bed<'a> {
 
     /// Waits until there is no record of breakpoints.
     pub fn wait_for_guardian(&self) -> Result {
-        let has_record = "ls ${EXOSCOPE_RUN_DIR:-/run/exoscope}/*.json >/dev/null 2>&1";
+        let records = "${EXOSCOPE_RUN_DIR:-/run/exoscope}/*.json";
         self.shell(&format!(
-            "for try in $(seq 1200); do {has_record} || break; sleep 0.05; done; ! {has_record}"
+            "for try in $(seq 1200); do [ -e {records} ] || break; sleep 0.05; done; ! grep -Hs . {records}"
         ))
         .map(drop)
     }

@@ -19,6 +19,11 @@ fn machine(kernel: Kernel) -> Machine {
     Machine { cpus: 2, isolation: true, ..Machine::new(kernel) }
 }
 
+/// Its hits cost a fraction of QEMU 7.2's, which translates all code afresh after each.
+fn on_newest_qemu() -> Machine {
+    Machine { build: QemuBuild::Newest, ..machine(Kernel::V6_1) }
+}
+
 fn bed(guest: &Guest) -> Bed<'_> {
     Bed { guest, host: Place::Qemu(guest), target: qmp(guest) }
 }
@@ -51,7 +56,7 @@ fn calls_are_traced(kernel: Kernel) -> Result {
 #[test]
 #[ignore = "slow"]
 fn calls_are_traced_on_the_newest_qemu() -> Result {
-    perform_all(&Machine { build: QemuBuild::Newest, ..machine(Kernel::V6_1) })
+    perform_all(&on_newest_qemu())
 }
 
 fn perform_all(machine: &Machine) -> Result {
@@ -80,7 +85,7 @@ fn perform_all(machine: &Machine) -> Result {
 #[test]
 #[ignore = "slow"]
 fn ten_thousand_calls_are_each_seen_once() -> Result {
-    let guest = machine(Kernel::V6_1).boot()?;
+    let guest = on_newest_qemu().boot()?;
     let bed = &bed(&guest);
     ["skip", "repair"]
         .into_iter()
@@ -99,7 +104,7 @@ fn a_hundred_ends_of_each_kind_leave_no_trap() -> Result {
 #[test]
 #[ignore = "slow"]
 fn a_slow_reader_does_not_stall_the_guest() -> Result {
-    calls::a_slow_reader_loses_calls_and_is_told(&bed(&Machine::new(Kernel::V6_1).boot()?))
+    calls::a_slow_reader_loses_calls_and_is_told(&bed(&on_newest_qemu().boot()?))
 }
 
 /// What KVM can leave: an `int3` that is in the record, and that QEMU does not know.

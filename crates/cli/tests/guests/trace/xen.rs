@@ -148,6 +148,8 @@ fn a_save_a_migration_and_a_reboot_are_followed() -> Result {
     let mut trace = host.attach("trace --syscall getpriority --method repair")?;
     let mut is_traced = |domain: &Domain<'_>, after: &str| {
         trace.next(after)?;
+        let records = dom0.run("grep -H . /run/exoscope/*.json")?;
+        assert_eq!(records.lines().count(), 1, "{after}: {records}\n{:?}", trace.warnings);
         domain.run("calls count 3")?;
         trace.next_where("call", |call| call["args"][1] == 1_000_002).map(drop)
     };
