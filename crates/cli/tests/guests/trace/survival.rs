@@ -1,6 +1,8 @@
 //! However a tracer ends, the guest runs on with no trap. One that was left would stall or crash the
 //! threads of `calls forever`, which pass the traced call all the time on every vCPU.
 
+use std::time::Instant;
+
 use fastrand::Rng;
 
 use super::bed::{Bed, Place, Running};
@@ -122,11 +124,13 @@ pub fn the_library_removes_a_hook_on_drop_and_on_a_panic(
         Ok(running)
     };
     let mut held = hold(0)?;
+    let start = Instant::now();
     assert_eq!(function.ask(&format!("call {CALLS}"))?, "ok");
     let counts: Vec<u64> =
         held.ask("drop")?.split(' ').map(|count| count.parse().unwrap()).collect();
     // Upkeep allocates, between hits, twenty times a second.
-    assert!(counts[0] == CALLS && counts[1] < CALLS / 2, "{counts:?}");
+    let upkeeps = start.elapsed().as_millis() as u64 / 50 + 3;
+    assert!(counts[0] == CALLS && counts[1] < upkeeps.min(CALLS), "{counts:?}");
     assert_eq!(function.ask("call 5")?, "ok");
     assert!(held.ask("count")?.starts_with(&format!("{CALLS} ")));
     held.send("end")?;
