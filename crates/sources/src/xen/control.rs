@@ -111,6 +111,15 @@ impl DomainInfo {
     }
 }
 
+/// Who uses a connection, as the flag `XENCALL_OPENFLAG_NON_REENTRANT`.
+#[derive(Clone, Copy)]
+pub(super) enum Threads {
+    Any = 0,
+    /// The only thread of a fork's child. libxencall has one lock for the whole process, which
+    /// another thread may have held at the fork, and which this leaves alone.
+    ChildOfFork = 1,
+}
+
 /// libxencall.
 pub(super) struct Control {
     connection: Connection,
@@ -124,11 +133,11 @@ pub(super) struct Control {
 }
 
 impl Control {
-    pub fn open(interface: u32) -> Result<Self, OpenError> {
+    pub fn open(interface: u32, threads: Threads) -> Result<Self, OpenError> {
         let library = Library::load("libxencall.so.1")?;
         // SAFETY: the types are those of `xencall.h`.
         unsafe {
-            let connection = library.connect("xencall_open", "xen-privcmd")?;
+            let connection = library.connect("xencall_open", threads as c_uint, "xen-privcmd")?;
             let descriptor: unsafe extern "C" fn(Connection) -> c_int =
                 library.function("xencall_fd")?;
             Ok(Self {

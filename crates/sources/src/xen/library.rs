@@ -19,7 +19,8 @@ pub(super) struct Library {
 #[repr(transparent)]
 pub(super) struct Connection(NonNull<c_void>);
 
-// SAFETY: libxencall locks its buffers, and the others keep only a descriptor.
+// SAFETY: libxencall locks its buffers unless there is only one thread, and the others keep only a
+// descriptor.
 unsafe impl Send for Connection {}
 // SAFETY: as above.
 unsafe impl Sync for Connection {}
@@ -58,10 +59,15 @@ impl Library {
     /// # Safety
     ///
     /// The function must take a logger and flags, and return a handle.
-    pub unsafe fn connect(&self, open: &str, driver: &str) -> Result<Connection, OpenError> {
+    pub unsafe fn connect(
+        &self,
+        open: &str,
+        flags: c_uint,
+        driver: &str,
+    ) -> Result<Connection, OpenError> {
         type Open = unsafe extern "C" fn(*const Logger, c_uint) -> Option<Connection>;
         // SAFETY: the caller vouches for the type, and the libraries only read the logger.
-        unsafe { self.function::<Open>(open)?(&SILENT, 0) }.ok_or_else(|| {
+        unsafe { self.function::<Open>(open)?(&SILENT, flags) }.ok_or_else(|| {
             refused("Xen's privileged device", &format!("load its driver: modprobe {driver}"))
         })
     }

@@ -115,7 +115,7 @@ impl<'a> Bed<'a> {
     pub fn wait_for_guardian(&self) -> Result {
         let records = "${EXOSCOPE_RUN_DIR:-/run/exoscope}/*.json";
         self.shell(&format!(
-            "for try in $(seq 600); do [ -e {records} ] || break; sleep 0.05; done; ! grep -Hs . {records}"
+            "for try in $(seq 200); do [ -e {records} ] || break; sleep 0.05; done; ! grep -Hs . {records}"
         ))
         .map(drop)
     }

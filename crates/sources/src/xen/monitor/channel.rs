@@ -47,7 +47,7 @@ impl Channels {
                 pending: library.function("xenevtchn_pending")?,
                 unmask: library.function("xenevtchn_unmask")?,
                 close: library.function("xenevtchn_close")?,
-                connection: library.connect("xenevtchn_open", "xen-evtchn")?,
+                connection: library.connect("xenevtchn_open", 0, "xen-evtchn")?,
             })
         }
     }
@@ -88,7 +88,7 @@ impl DeviceModel {
                 inject: library.function("xendevicemodel_inject_event")?,
                 modified: library.function("xendevicemodel_modified_memory")?,
                 close: library.function("xendevicemodel_close")?,
-                connection: library.connect("xendevicemodel_open", "xen-privcmd")?,
+                connection: library.connect("xendevicemodel_open", 0, "xen-privcmd")?,
             })
         }
     }

@@ -23,6 +23,7 @@ pub use self::migration::Lookout;
 use self::ring::Ring;
 pub use self::ring::{Action, Answer, Cause, MAX_READ, Request, Violation};
 use self::undo::undo;
+use super::control::Threads;
 use super::domain::Domain;
 use super::host::Xen;
 use crate::Waker;
@@ -92,7 +93,10 @@ impl Monitor {
         let (shelf, own_shelf) = (claim.shelf.clone(), claim.shelf.clone());
         // A fork keeps neither mappings nor the buffers of Xen's libraries.
         let prepare = move || {
-            let calls = Calls { xen: Box::leak(Box::new(Xen::connect().ok()?)), ..calls };
+            let calls = Calls {
+                xen: Box::leak(Box::new(Xen::connect(Threads::ChildOfFork).ok()?)),
+                ..calls
+            };
             let ring = Ring(calls.map(frame).ok()?);
             Some(move || undo(calls, uuid, &shelf, Some(&ring)).is_ok())
         };
