@@ -9,7 +9,7 @@ use std::{io, ptr};
 
 use exoscope_memory::Run;
 
-use super::library::{Connection, Library};
+use super::library::{Connection, Library, exclude_fork};
 use crate::OpenError;
 
 pub(super) const HYPERCALL_MEMORY: c_uint = 12;
@@ -111,15 +111,6 @@ impl DomainInfo {
     }
 }
 
-/// Who uses a connection, as the flag `XENCALL_OPENFLAG_NON_REENTRANT`.
-#[derive(Clone, Copy)]
-pub(super) enum Threads {
-    Any = 0,
-    /// The only thread of a fork's child. libxencall has one lock for the whole process, which
-    /// another thread may have held at the fork, and which this leaves alone.
-    ChildOfFork = 1,
-}
-
 /// libxencall.
 pub(super) struct Control {
     connection: Connection,
@@ -133,11 +124,11 @@ pub(super) struct Control {
 }
 
 impl Control {
-    pub fn open(interface: u32, threads: Threads) -> Result<Self, OpenError> {
+    pub fn open(interface: u32) -> Result<Self, OpenError> {
         let library = Library::load("libxencall.so.1")?;
         // SAFETY: the types are those of `xencall.h`.
         unsafe {
-            let connection = library.connect("xencall_open", threads as c_uint, "xen-privcmd")?;
+            let connection = library.connect("xencall_open", "xen-privcmd")?;
             let descriptor: unsafe extern "C" fn(Connection) -> c_int =
                 library.function("xencall_fd")?;
             Ok(Self {
@@ -260,12 +251,16 @@ impl Control {
     ) -> io::Result<R> {
         // SAFETY: the buffer has this size, and is freed once.
         unsafe {
-            let buffer = (self.allocate)(self.connection, size);
+            let buffer = {
+                let _alone = exclude_fork();
+                (self.allocate)(self.connection, size)
+            };
             if buffer.is_null() {
                 return Err(io::Error::last_os_error());
             }
             ptr::write_bytes(buffer.cast::<u8>(), 0, size);
             let result = job(buffer.cast());
+            let _alone = exclude_fork();
             (self.free)(self.connection, buffer);
             result
         }

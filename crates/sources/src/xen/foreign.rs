@@ -43,7 +43,7 @@ impl Foreign {
             Ok(Self {
                 map: library.function("xenforeignmemory_map")?,
                 unmap: library.function("xenforeignmemory_unmap")?,
-                connection: library.connect("xenforeignmemory_open", 0, "xen-privcmd")?,
+                connection: library.connect("xenforeignmemory_open", "xen-privcmd")?,
             })
         }
     }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::OnceLock;
 
-use super::control::{Control, Threads};
+use super::control::Control;
 use super::foreign::Foreign;
 use super::store;
 use crate::OpenError;
@@ -53,12 +53,12 @@ impl Xen {
         static XEN: OnceLock<Xen> = OnceLock::new();
         match XEN.get() {
             Some(xen) => Ok(xen),
-            None => Self::connect(Threads::Any).map(|xen| XEN.get_or_init(|| xen)),
+            None => Self::connect().map(|xen| XEN.get_or_init(|| xen)),
         }
     }
 
     /// Makes a connection of its own, as the child of a fork needs.
-    pub fn connect(threads: Threads) -> Result<Self, OpenError> {
+    pub fn connect() -> Result<Self, OpenError> {
         let version = ensure_dom0()?;
         let Some(&(_, interface)) = INTERFACES.iter().find(|(known, _)| *known == version) else {
             let [(oldest, _), .., (newest, _)] = INTERFACES;
@@ -67,7 +67,7 @@ impl Xen {
                 format!("this exoscope knows Xen {oldest} to {newest}; upgrade whichever is older"),
             ));
         };
-        Ok(Self { version, control: Control::open(interface, threads)?, foreign: Foreign::open()? })
+        Ok(Self { version, control: Control::open(interface)?, foreign: Foreign::open()? })
     }
 }
 

@@ -5,6 +5,7 @@ use std::ffi::{c_uint, c_void};
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::OpenError;
 
@@ -19,8 +20,7 @@ pub(super) struct Library {
 #[repr(transparent)]
 pub(super) struct Connection(NonNull<c_void>);
 
-// SAFETY: libxencall locks its buffers unless there is only one thread, and the others keep only a
-// descriptor.
+// SAFETY: libxencall locks its buffers, and the others keep only a descriptor.
 unsafe impl Send for Connection {}
 // SAFETY: as above.
 unsafe impl Sync for Connection {}
@@ -37,8 +37,17 @@ extern "C" fn ignore() {}
 
 static SILENT: Logger = Logger { message: ignore, progress: None, destroy: None };
 
+/// The libraries have locks for the whole process, which they take for a buffer, and to open or close a
+/// connection. A child that was forked meanwhile would wait for them for ever. So this is held around
+/// each such call, and around the fork of a child that makes any.
+pub(super) fn exclude_fork() -> MutexGuard<'static, ()> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Library {
     pub fn load(file: &'static str) -> Result<Self, OpenError> {
+        let _alone = exclude_fork();
         // SAFETY: Xen's libraries do nothing when they are loaded.
         let library =
             unsafe { libloading::Library::new(file) }.map_err(|error| lacking(file, &error))?;
@@ -59,15 +68,11 @@ impl Library {
     /// # Safety
     ///
     /// The function must take a logger and flags, and return a handle.
-    pub unsafe fn connect(
-        &self,
-        open: &str,
-        flags: c_uint,
-        driver: &str,
-    ) -> Result<Connection, OpenError> {
+    pub unsafe fn connect(&self, open: &str, driver: &str) -> Result<Connection, OpenError> {
         type Open = unsafe extern "C" fn(*const Logger, c_uint) -> Option<Connection>;
+        let _alone = exclude_fork();
         // SAFETY: the caller vouches for the type, and the libraries only read the logger.
-        unsafe { self.function::<Open>(open)?(&SILENT, flags) }.ok_or_else(|| {
+        unsafe { self.function::<Open>(open)?(&SILENT, 0) }.ok_or_else(|| {
             refused("Xen's privileged device", &format!("load its driver: modprobe {driver}"))
         })
     }

@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 use std::{io, slice, thread};
 
-use super::library::{Library, refused};
+use super::library::{Library, exclude_fork, refused};
 use crate::OpenError;
 
 /// The library waits for ever if the daemon does not answer.
@@ -86,6 +86,7 @@ impl Store {
             let (read, directory) =
                 (library.function("xs_read")?, library.function("xs_directory")?);
             let close = library.function("xs_close")?;
+            let _alone = exclude_fork();
             let handle =
                 library.function::<unsafe extern "C" fn(c_ulong) -> *mut c_void>("xs_open")?(0);
             if handle.is_null() {
@@ -147,6 +148,7 @@ impl Store {
 
 impl Drop for Store {
     fn drop(&mut self) {
+        let _alone = exclude_fork();
         // SAFETY: the handle is open, and is not used again.
         unsafe { (self.close)(self.handle) }
     }

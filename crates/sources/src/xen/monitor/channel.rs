@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::io;
 
 use crate::OpenError;
-use crate::xen::library::{Connection, Library};
+use crate::xen::library::{Connection, Library, exclude_fork};
 
 const SELF: u32 = 0x7ff0;
 
@@ -47,7 +47,7 @@ impl Channels {
                 pending: library.function("xenevtchn_pending")?,
                 unmask: library.function("xenevtchn_unmask")?,
                 close: library.function("xenevtchn_close")?,
-                connection: library.connect("xenevtchn_open", 0, "xen-evtchn")?,
+                connection: library.connect("xenevtchn_open", "xen-evtchn")?,
             })
         }
     }
@@ -88,7 +88,7 @@ impl DeviceModel {
                 inject: library.function("xendevicemodel_inject_event")?,
                 modified: library.function("xendevicemodel_modified_memory")?,
                 close: library.function("xendevicemodel_close")?,
-                connection: library.connect("xendevicemodel_open", 0, "xen-privcmd")?,
+                connection: library.connect("xendevicemodel_open", "xen-privcmd")?,
             })
         }
     }
@@ -122,6 +122,7 @@ impl DeviceModel {
 
 impl Drop for Channels {
     fn drop(&mut self) {
+        let _alone = exclude_fork();
         // SAFETY: nothing uses the connection after this.
         unsafe { (self.close)(self.connection) };
     }
@@ -129,6 +130,7 @@ impl Drop for Channels {
 
 impl Drop for DeviceModel {
     fn drop(&mut self) {
+        let _alone = exclude_fork();
         // SAFETY: nothing uses the connection after this.
         unsafe { (self.close)(self.connection) };
     }

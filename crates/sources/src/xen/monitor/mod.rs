@@ -23,9 +23,9 @@ pub use self::migration::Lookout;
 use self::ring::Ring;
 pub use self::ring::{Action, Answer, Cause, MAX_READ, Request, Violation};
 use self::undo::undo;
-use super::control::Threads;
 use super::domain::Domain;
 use super::host::Xen;
+use super::library::exclude_fork;
 use crate::Waker;
 use crate::guardian::Guardian;
 use crate::traps::{BY_HAND, Claim};
@@ -91,18 +91,17 @@ impl Monitor {
         let ring = Ring(calls.map_or_add(frame).map_err(&failed)?);
 
         let (shelf, own_shelf) = (claim.shelf.clone(), claim.shelf.clone());
+        let alone = exclude_fork();
         // A fork keeps neither mappings nor the buffers of Xen's libraries.
         let prepare = move || {
-            let calls = Calls {
-                xen: Box::leak(Box::new(Xen::connect(Threads::ChildOfFork).ok()?)),
-                ..calls
-            };
+            drop(alone);
+            let calls = Calls { xen: Box::leak(Box::new(Xen::connect().ok()?)), ..calls };
             let ring = Ring(calls.map(frame).ok()?);
             Some(move || undo(calls, uuid, &shelf, Some(&ring)).is_ok())
         };
         let without_child = move || undo(calls, uuid, &own_shelf, None).is_ok();
         #[allow(unsafe_code)]
-        // SAFETY: the child uses only connections of its own, and takes no lock of ours.
+        // SAFETY: the child uses only connections of its own, and no other thread holds a lock that it takes.
         let guardian = unsafe {
             Guardian::start_prepared(prepare, without_child, &[claim.descriptor()], BY_HAND)
         }?;
