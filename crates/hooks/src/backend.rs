@@ -1,7 +1,7 @@
 //! What Xen's and QEMU's ways of trapping have in common.
 
-use exoscope_memory::Refusal;
 use exoscope_memory::x86_64::Context;
+use exoscope_memory::{PhysAddr, Refusal, VirtAddr};
 use exoscope_sources::Waker;
 
 use crate::sight::Sight;
@@ -48,6 +48,15 @@ pub(crate) trait Backend {
     fn wait(&mut self, sight: &Sight<'_>, judge: Judge<'_>) -> Result<Option<Stop>, Refusal>;
 
     fn resume(&mut self, sight: &Sight<'_>, stop: &Stop) -> Result<(), Refusal>;
+
+    /// Lets the vCPU go on with other registers, and so without running its instruction.
+    fn divert(&mut self, context: &Context) -> Result<(), Refusal>;
+
+    /// Writes bytes within one page for the vCPU that has stopped, which knows them by both addresses.
+    fn store(&mut self, at: (VirtAddr, PhysAddr), bytes: &[u8]) -> bool;
+
+    /// Stops the other vCPUs during a hit, or lets them run again.
+    fn pause(&mut self, is_paused: bool) -> Result<(), Refusal>;
 
     /// Catches up with what has changed without a vCPU's stopping.
     fn tend(&mut self, judge: Judge<'_>) -> Result<(), Refusal>;

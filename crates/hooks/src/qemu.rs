@@ -235,6 +235,19 @@ impl Backend for Qemu {
         self.stub.resume(None)
     }
 
+    fn divert(&mut self, context: &Context) -> Result<(), Refusal> {
+        self.stub.resume(Some(context))
+    }
+
+    fn store(&mut self, (at, _): (VirtAddr, PhysAddr), bytes: &[u8]) -> bool {
+        matches!(self.stub.store(at, bytes), Ok(true))
+    }
+
+    /// Each hit stops them all.
+    fn pause(&mut self, _: bool) -> Result<(), Refusal> {
+        Ok(())
+    }
+
     fn tend(&mut self, _: Judge<'_>) -> Result<(), Refusal> {
         if self.has_software && self.surveyed_at.elapsed() >= BETWEEN_SURVEYS {
             self.surveyed_at = Instant::now();

@@ -185,6 +185,7 @@ fn serve<H: Handler>(
     shared: &Shared,
 ) -> Result<(), Fault> {
     let (sight, mut may_show) = (traps.sight, traps.options.hiding == Some(Hiding::Off));
+    let end_wait = traps.waker();
     loop {
         // While it is held, no look stops to renew mappings.
         let hold = match sight.kernel.memory(sight.source).access() {
@@ -192,6 +193,9 @@ fn serve<H: Handler>(
             _ => None,
         };
         while !shared.is_called.load(Ordering::Relaxed) {
+            if handler.work(traps)? {
+                end_wait();
+            }
             traps.serve(handler)?;
         }
         drop(hold);

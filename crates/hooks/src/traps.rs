@@ -1,6 +1,7 @@
 //! The breakpoints of one boot: who wants which, and keeping each where its code is.
 
 use exoscope_linux::{Look, LookError};
+use exoscope_memory::x86_64::Context;
 use exoscope_memory::{Refusal, Run};
 use exoscope_sources::{Door, Lookout, Waker};
 use foldhash::HashMap;
@@ -25,6 +26,11 @@ const DEPARTURE: Tag = Tag::MAX;
 pub(crate) trait Handler: Send + 'static {
     fn hit(&mut self, traps: &mut Traps<'_>, hit: &Hit<'_>, tag: Tag) -> Result<(), Fault>;
 
+    /// Does a little of what is due between hits, and says whether there is more.
+    fn work(&mut self, _: &mut Traps<'_>) -> Result<bool, Fault> {
+        Ok(false)
+    }
+
     /// Runs twenty times a second.
     fn tick(&mut self, _: &mut Traps<'_>) -> Result<(), Fault> {
         Ok(())
@@ -46,7 +52,9 @@ pub(crate) struct Traps<'a> {
     pub sight: &'a Sight<'a>,
     pub options: BreakpointOptions,
     pub warnings: Vec<String>,
-    backend: Box<dyn Backend>,
+    /// The registers with which the vCPU that has stopped goes on, if not with its instruction.
+    pub diversion: Option<Context>,
+    pub backend: Box<dyn Backend>,
     /// Xen's, since QEMU has nothing to plan.
     plan: Option<Plan>,
     /// For a guest that has views.
@@ -112,6 +120,7 @@ impl<'a> Traps<'a> {
             sight,
             options,
             warnings: Vec::new(),
+            diversion: None,
             backend,
             plan,
             lookout,
@@ -227,6 +236,11 @@ impl<'a> Traps<'a> {
                 Some(&Hook { tag, .. }) => handler.hit(self, &hit, tag)?,
                 None => {}
             }
+        }
+        if let Some(context) = &self.diversion {
+            let outcome = self.backend.divert(context);
+            self.diversion = None;
+            return Ok(outcome?);
         }
         Ok(self.backend.resume(sight, &stop)?)
     }

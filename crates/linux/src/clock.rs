@@ -32,6 +32,7 @@ struct TimekeeperLayout {
     fraction_shift: Integer,
     to_wall_time: Integer,
     suspended: Integer,
+    settings: Integer,
 }
 
 impl Layout for TimekeeperLayout {
@@ -54,6 +55,7 @@ impl Layout for TimekeeperLayout {
             fraction_shift: keeper.integer("tkr_mono.shift")?,
             to_wall_time: keeper.integer("offs_real")?,
             suspended: keeper.integer("offs_boot")?,
+            settings: keeper.integer("clock_was_set_seq")?,
         })
     }
 }
@@ -62,6 +64,12 @@ impl Look<'_> {
     /// The count of timer ticks. An idle guest may leave it alone for a few seconds.
     pub fn ticks(&self) -> Result<u64, Unreadable> {
         Ok(self.space.word(self.kernel.layout::<Jiffies>()?.0)?)
+    }
+
+    /// How often the guest's clock has been set.
+    pub(crate) fn clock_settings(&self) -> Result<u64, Unreadable> {
+        let layout = self.kernel.layout::<TimekeeperLayout>()?;
+        Ok(self.integer(layout.address, layout.settings)?)
     }
 
     /// The guest's time.

@@ -38,7 +38,8 @@ pub use code::{
 };
 pub use error::{AttachError, LookError, Missing, Unreadable};
 pub use fs::{
-    Dentry, File, FileKind, Files, Inode, Mount, Mounts, NameCache, OpenFile, PageCache, Place,
+    Checkpoint, Dentry, File, FileKind, Files, Inode, Intent, Mount, Mounts, NameCache, OpenFile,
+    PageCache, Place, Purpose, Stamp, Stance, Stored,
 };
 pub use happening::Happening;
 pub use helpers::Helper;

@@ -105,8 +105,8 @@ pub struct Mapping {
 pub enum Residence {
     /// In memory, at this address.
     At(PhysAddr),
-    /// Its entry is empty: it was never used, or its contents were dropped.
-    Vacant,
+    /// Its entry, which covers this many bytes, is empty: it was never used, or its contents were dropped.
+    Vacant(u64),
     /// Its entry is the operating system's own note, as for a page in swap. The entry comes with
     /// the number of bytes that it stands for.
     Noted(u64, u64),
@@ -204,7 +204,7 @@ impl PageTables {
             let found: u64 = view.word(table + at.0 / span(level) % 512 * 8)?;
             if found & PRESENT == 0 {
                 return Ok(if found == 0 {
-                    Residence::Vacant
+                    Residence::Vacant(span(level))
                 } else {
                     Residence::Noted(found, span(level))
                 });

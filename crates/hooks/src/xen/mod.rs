@@ -5,7 +5,8 @@ mod hit;
 mod page;
 mod plan;
 
-use exoscope_memory::{PAGE_SIZE, PhysAddr, Refusal};
+use exoscope_memory::x86_64::Context;
+use exoscope_memory::{PAGE_SIZE, PhysAddr, Refusal, VirtAddr};
 use exoscope_sources::{
     Action, Answer, Cause, Claimed, Frame, Monitor, Request, Rights, View, Waker,
 };
@@ -214,6 +215,22 @@ impl Backend for Xen {
 
     fn resume(&mut self, sight: &Sight<'_>, stop: &Stop) -> Result<(), Refusal> {
         self.run_instruction(sight, PhysAddr(stop.key.0), &stop.context)
+    }
+
+    fn divert(&mut self, context: &Context) -> Result<(), Refusal> {
+        self.answer(Action::Done(context))
+    }
+
+    /// Our writes pass by the rights that keep a guest from traps and their copies.
+    fn store(&mut self, (_, at): (VirtAddr, PhysAddr), bytes: &[u8]) -> bool {
+        let frame = split(at).0;
+        !self.pages.contains_key(&frame)
+            && !self.monitor.is_shadow(frame)
+            && self.monitor.store(at, bytes)
+    }
+
+    fn pause(&mut self, is_paused: bool) -> Result<(), Refusal> {
+        self.monitor.pause(is_paused)
     }
 
     fn tend(&mut self, judge: Judge<'_>) -> Result<(), Refusal> {

@@ -1,11 +1,13 @@
 //! Files: `struct file` and `struct inode`, and the structures that name them and hold them.
 
+mod checkpoint;
 mod dentry;
 mod descriptors;
 mod mounts;
 mod page_cache;
 mod path;
 mod proc_inode;
+mod stored;
 
 use std::fmt;
 use std::time::Duration;
@@ -13,6 +15,7 @@ use std::time::Duration;
 use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
 
+pub use self::checkpoint::{Checkpoint, Intent, Purpose, Stance};
 use self::dentry::DentryLayout;
 pub use self::dentry::{Dentry, NameCache};
 use self::descriptors::DescriptorLayout;
@@ -21,6 +24,7 @@ use self::mounts::MountLayout;
 pub use self::mounts::{Mount, Mounts};
 pub use self::page_cache::PageCache;
 use self::path::PseudoLayout;
+pub use self::stored::{Stamp, Stored};
 use crate::allowance::Allowance;
 use crate::kernel::Layout;
 use crate::{GuestText, Kernel, Look, Missing};

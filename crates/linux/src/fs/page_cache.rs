@@ -12,6 +12,8 @@ use crate::{Content, Damage, Kernel, Missing};
 const NO_PAGE: u64 = 3;
 /// The pages of a gigabyte.
 const MAX_FOLIO_PAGES: u64 = 1 << 18;
+/// What each pin adds to the references of a single page.
+const PIN_BIAS: u64 = 1024;
 
 struct CacheLayout {
     xarray: XarrayLayout,
@@ -28,6 +30,28 @@ struct CacheLayout {
     index: Integer,
     page_array: VirtAddr,
     direct_map: VirtAddr,
+}
+
+struct PinLayout {
+    is_large: u64,
+    references: Integer,
+    /// How far into a large folio the structure with its count of pins lies, and that count.
+    pins: (u64, Integer),
+}
+
+impl Layout for PinLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let page = kernel.structure("page")?.size();
+        let pins = |pages, path| kernel.integer(path).map(|count| (pages * page, count));
+        Ok(Self {
+            is_large: 1 << (kernel.types()?.enumerator("pageflags", "PG_head")? % 64),
+            references: kernel.integer("page._refcount.counter")?,
+            // It moved in Linux 5.18 and in 6.2.
+            pins: pins(1, "page.compound_pincount.counter")
+                .or(pins(2, "page.hpage_pinned_refcount.counter"))
+                .or(pins(0, "folio._pincount.counter"))?,
+        })
+    }
 }
 
 impl Layout for CacheLayout {
@@ -90,19 +114,50 @@ impl PageCache<'_, '_, '_> {
         offset: u64,
         into: &mut [u8],
     ) -> Result<Content, Damage> {
+        self.read_after(contents, offset, into, |_| {})
+    }
+
+    /// Also says whether io_uring or a device may write to the page, which leaves no trace in the inode.
+    pub fn read_and_ask_if_pinned(
+        &self,
+        contents: VirtAddr,
+        offset: u64,
+        into: &mut [u8],
+    ) -> Result<(Content, bool), Damage> {
+        let mut is_pinned = false;
+        let ask = |folio| is_pinned = self.is_pinned(folio) != Some(false);
+        Ok((self.read_after(contents, offset, into, ask)?, is_pinned))
+    }
+
+    fn is_pinned(&self, folio: VirtAddr) -> Option<bool> {
+        let (look, layout) = (self.files.look, self.files.look.kernel.layout::<PinLayout>().ok()?);
+        Some(if look.integer(folio, self.layout.flags).ok()? & layout.is_large == 0 {
+            look.integer(folio, layout.references).ok()? >= PIN_BIAS
+        } else {
+            look.integer(folio + layout.pins.0, layout.pins.1).ok()? != 0
+        })
+    }
+
+    fn read_after(
+        &self,
+        contents: VirtAddr,
+        offset: u64,
+        into: &mut [u8],
+        inspect: impl FnOnce(VirtAddr),
+    ) -> Result<Content, Damage> {
         let (look, layout, index) = (self.files.look, self.layout, offset / PAGE_SIZE);
         self.files.allowance.spend(1)?;
         let entry = layout.xarray.load(look, contents + layout.pages, index)?;
-        if entry == 0 && layout.in_memory.contains(&look.pointer(contents, layout.operations)?) {
-            return Ok(Content::Untouched);
-        }
-        let folio = VirtAddr(entry);
-        if entry == 0
-            || entry & NO_PAGE != 0
-            || look.integer(folio, layout.flags)? & layout.is_filled == 0
-        {
+        if entry & NO_PAGE != 0 {
             return Ok(Content::Away);
         }
+        let folio = VirtAddr(entry);
+        // `fallocate` leaves pages unfilled.
+        if entry == 0 || look.integer(folio, layout.flags)? & layout.is_filled == 0 {
+            let is_hole = layout.in_memory.contains(&look.pointer(contents, layout.operations)?);
+            return Ok(if is_hole { Content::Untouched } else { Content::Away });
+        }
+        inspect(folio);
         let within = index.wrapping_sub(look.integer(folio, layout.index)?);
         let frame = (folio - look.follow(layout.page_array)?) / layout.page_size;
         let start =

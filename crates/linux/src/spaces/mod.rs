@@ -136,11 +136,10 @@ impl Space<'_, '_> {
     pub fn read(&self, at: VirtAddr, into: &mut [u8]) -> Result<Content, Damage> {
         let (look, view) = (self.look, self.look.space.view());
         self.allowance.spend(1 + into.len() / 64)?;
-        let root = look.space.translate(look.pointer(self.mm, self.layout.page_tables)?)?;
-        Ok(match (PageTables { root, ..look.kernel.page_tables }).residence(view, at)? {
+        Ok(match self.residence(at)? {
             // A process may map a device, which is not RAM.
             Residence::At(at) => view.read(at, into).map_or(Content::Away, |()| Content::Present),
-            Residence::Vacant => Content::Untouched,
+            Residence::Vacant(_) => Content::Untouched,
             Residence::Noted(entry, span) => {
                 let within = span - 1;
                 let alias = self.layout.direct_map.filter(|_| entry & PROT_NONE != 0);
@@ -150,6 +149,18 @@ impl Space<'_, '_> {
                 if is_read { Content::Present } else { Content::Away }
             }
         })
+    }
+
+    /// The first address after this one whose page may have been touched, if this one's has not.
+    pub fn after_untouched(&self, at: VirtAddr) -> Result<VirtAddr, ReadError> {
+        let span = if let Residence::Vacant(span) = self.residence(at)? { span } else { PAGE_SIZE };
+        Ok(at + (span - at.0 % span))
+    }
+
+    fn residence(&self, at: VirtAddr) -> Result<Residence, ReadError> {
+        let look = self.look;
+        let root = look.space.translate(look.pointer(self.mm, self.layout.page_tables)?)?;
+        PageTables { root, ..look.kernel.page_tables }.residence(look.space.view(), at)
     }
 
     fn strings(&self, bounds: [Integer; 2], limit: u64) -> Result<(Vec<u8>, bool), Damage> {

@@ -35,6 +35,8 @@ impl Context {
     pub const RAX: usize = 0;
     /// The place of RSP.
     pub const RSP: usize = 4;
+    /// The places of a function's integer arguments, by the System V convention.
+    pub const ARGUMENTS: [usize; 6] = [7, 6, 2, 1, 8, 9];
 
     /// The tables that it uses, if they are of the 64-bit kind.
     pub fn page_tables(&self) -> Option<PageTables> {
@@ -46,8 +48,8 @@ impl Context {
         VirtAddr(self.general[Self::RSP])
     }
 
-    /// The integer arguments of a 64-bit function at its start, by the System V convention.
+    /// The integer arguments of a 64-bit function at its start.
     pub fn arguments(&self) -> [u64; 6] {
-        [7, 6, 2, 1, 8, 9].map(|index| self.general[index])
+        Self::ARGUMENTS.map(|index| self.general[index])
     }
 }

@@ -178,6 +178,27 @@ impl Monitor {
         self.calls.cancel_step(vcpu).map_err(refused("end a single step"))
     }
 
+    /// Writes bytes that lie within one page, and that need never be undone.
+    pub fn store(&self, at: PhysAddr, bytes: &[u8]) -> bool {
+        let number = at.0 / PAGE_SIZE;
+        let Ok(frame) = self.calls.map(number) else { return false };
+        (at.page_offset() as usize..)
+            .zip(bytes)
+            .for_each(|(offset, &byte)| frame.set(offset, byte));
+        let _ = self.model.mark_changed(self.calls.id, number);
+        true
+    }
+
+    /// Stops every vCPU, or lets them run again.
+    pub fn pause(&mut self, is_paused: bool) -> Result<(), Refusal> {
+        if is_paused {
+            self.claim.note(|record| record.paused = true)?;
+            return self.calls.pause().map_err(refused("pause the domain"));
+        }
+        self.calls.unpause().map_err(refused("resume the domain"))?;
+        self.claim.note(|record| record.paused = false)
+    }
+
     /// Maps a frame whose bytes or rights are going to be changed.
     pub fn take_frame(&mut self, frame: u64) -> Result<Frame, Refusal> {
         self.claim.note(|record| record.frames.insert(frame))?;
