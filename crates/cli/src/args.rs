@@ -18,7 +18,7 @@ Targets:
   pid:N         the QEMU with this process id
   PATH          a raw memory image, an ELF dump, or a guest's RAM file
 
-Exit status: 0 for success, 1 if `check` has findings, 2 for an error.
+Exit status: 0 for success, 1 if `check` or `scan` has findings, 2 for an error.
 
 Start with `exoscope vms`, then `exoscope ps NAME` and `exoscope watch NAME`.";
 
@@ -58,6 +58,10 @@ pub enum Command {
     Watch(Watch),
     /// Report a guest's system calls as they happen, with breakpoints that it cannot read
     Trace(crate::commands::trace::Args),
+    /// Scan a guest's files as they are used, and refuse those that match
+    Guard(crate::commands::guard::Args),
+    /// Run YARA rules over the memory of a guest's processes; exit with 1 if any matches
+    Scan(crate::commands::scan::Args),
     /// Print a guest's kernel log
     Dmesg(Target),
     /// Write a guest's memory to an image that Volatility 3 opens, with a manifest
@@ -162,6 +166,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     let parsed = text.to_ascii_lowercase().parse::<jiff::SignedDuration>().ok();
     (parsed.and_then(|signed| signed.try_into().ok()))
         .ok_or_else(|| "give a number and a unit, such as 50ms, 1.5s, 10m or 2h".into())
+}
+
+/// As in most tools for memory and files, each unit is 1024 of the last.
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    let parsed = parse_size::Config::new().with_binary().parse_size(text.trim());
+    parsed.map_err(|_| "give a number of bytes, or one with a unit, such as 64K, 10M or 1G")
 }
 
 pub fn frequency(text: &str) -> Result<f64, String> {

@@ -1,4 +1,4 @@
-//! The options that `trace` and `watch --exact` share.
+//! The options that `trace`, `guard` and `watch --exact` share.
 
 use std::path::PathBuf;
 

@@ -35,6 +35,8 @@ fn run(command: Command, format: Format) -> Result<Status, Failure> {
         Command::Check(args) => commands::check::run(&args, format),
         Command::Watch(args) => commands::watch::run(&args, format),
         Command::Trace(args) => commands::trace::run(&args, format),
+        Command::Guard(args) => commands::guard::run(&args, format),
+        Command::Scan(args) => commands::scan::run(&args, format),
         Command::Dmesg(target) => commands::dmesg::run(&target, format),
         Command::Dump(args) => commands::dump::run(&args, format),
         Command::Extract(args) => commands::extract::run(&args, format),

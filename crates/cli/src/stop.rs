@@ -62,3 +62,23 @@ pub fn after(duration: Option<Duration>) {
 pub fn refuse_suspension() {
     let _ = SigSet::from_iter([Signal::SIGTSTP, Signal::SIGTTOU]).thread_block();
 }
+
+/// SIGHUP, for a command that takes it as an order and not as its end.
+pub struct HangUps(SigSet);
+
+impl HangUps {
+    /// This must come before the first thread.
+    pub fn catch() -> Self {
+        let signals = SigSet::from(Signal::SIGHUP);
+        let _ = signals.thread_block();
+        Self(signals)
+    }
+
+    pub fn on_each(self, job: impl Fn() + Send + 'static) {
+        thread::spawn(move || {
+            while self.0.wait().is_ok() {
+                job();
+            }
+        });
+    }
+}

@@ -74,7 +74,16 @@ impl Finding {
         summary: String,
         evidence: String,
     ) -> Self {
-        let [first, second] = kernel.boot_identity();
+        Self::in_boot(kernel.boot_identity(), check, object, summary, evidence)
+    }
+
+    pub(crate) fn in_boot(
+        [first, second]: [u64; 2],
+        check: CheckName,
+        object: impl fmt::Display,
+        summary: String,
+        evidence: String,
+    ) -> Self {
         let id = Self::id_of(format_args!("{first} {second} {check} {object}"));
         let (severity, technique) = check.meaning();
         Self { id, check, severity, technique, summary, evidence, facts: Vec::new() }

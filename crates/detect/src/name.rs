@@ -11,16 +11,19 @@ macro_rules! checks {
         #[non_exhaustive]
         pub enum CheckName {
             $($(#[$doc])* $variant,)*
+            /// A file or a process that an engine knows. Only a guard and a scan report it.
+            Malware,
         }
 
         impl CheckName {
-            /// Every check of this release.
+            /// Every check of this release that needs no rules from the user.
             pub const ALL: &'static [Self] = &[$(Self::$variant),*];
 
             /// The name that findings carry.
             pub fn as_str(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*
+                    Self::Malware => "malware",
                 }
             }
 
@@ -28,6 +31,7 @@ macro_rules! checks {
             pub(crate) fn meaning(self) -> (Severity, &'static str) {
                 match self {
                     $(Self::$variant => (Severity::$severity, $technique),)*
+                    Self::Malware => (Severity::High, "T1204.002"),
                 }
             }
         }

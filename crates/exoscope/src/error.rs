@@ -4,6 +4,7 @@ use exoscope_detect::WatchError;
 use exoscope_hooks::Fault;
 use exoscope_linux::{AttachError, GuestText, LookError, Missing, Unreadable, WrongKernel};
 use exoscope_memory::Refusal;
+use exoscope_scan::EngineError;
 use exoscope_sources::{OpenError, OpenErrorKind};
 
 /// The result of reading a guest.
@@ -42,6 +43,8 @@ pub enum ErrorKind {
     Interrupted,
     /// The kernel's file is not the one that the guest booted.
     WrongKernel,
+    /// Rules do not compile, or a scan engine cannot be reached.
+    BadEngine,
 }
 
 /// An error that does not yet know its target.
@@ -70,6 +73,11 @@ impl Error {
     pub fn hint(&self) -> &str {
         &self.problem.hint
     }
+
+    /// The same, where breakpoints were wanted for a guard.
+    pub(crate) fn of_guard(self) -> Self {
+        Self { verb: self.verb.and(Some("guard")), ..self }
+    }
 }
 
 impl fmt::Display for Error {
@@ -78,6 +86,7 @@ impl fmt::Display for Error {
             ErrorKind::Unwritable => "write",
             ErrorKind::Refused | ErrorKind::Interrupted => "dump",
             ErrorKind::WrongKernel => "check",
+            ErrorKind::BadEngine => "scan with",
             _ => "read",
         };
         write!(
@@ -130,6 +139,13 @@ pub(crate) fn untraceable(fault: impl Into<Fault>, target: &GuestText) -> Error 
         ),
     };
     Error { verb: Some("trace"), ..problem.at(target) }
+}
+
+impl From<EngineError> for Error {
+    fn from(EngineError { path, cause, hint }: EngineError) -> Self {
+        Problem::quoting(ErrorKind::BadEngine, &cause, hint)
+            .at(&path.as_os_str().as_encoded_bytes().into())
+    }
 }
 
 impl From<OpenError> for Problem {

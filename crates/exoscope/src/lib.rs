@@ -18,19 +18,22 @@
 //! On Xen, opening a guest pauses each vCPU for a moment, to read its registers.
 //!
 //! Every answer is read afresh, so there is no cache to flush. [`Watch`] follows a guest over time.
-//! [`Trace`] and [`Breakpoints`] stop it at calls, and are all that changes it.
+//! [`Trace`], [`Guard`] and [`Breakpoints`] stop it at calls, and are all that changes it.
 //!
 //! The first file that is mapped installs a handler for SIGBUS, so that a file which shrinks is an
 //! error. Faults elsewhere go to the handler that was there before. Each open Xen guest has a thread,
 //! which releases its memory when it dies.
 
 mod armed;
+mod boots;
 mod breakpoints;
 mod draft;
 mod dump;
+mod engines;
 mod error;
 mod extract;
 mod files;
+mod guard;
 mod guest;
 mod holders;
 mod hooks;
@@ -38,6 +41,7 @@ mod info;
 mod listing;
 mod log;
 mod maps;
+mod scan;
 mod sockets;
 mod trace;
 mod watch;
@@ -45,26 +49,30 @@ mod xen;
 
 pub use breakpoints::Breakpoints;
 pub use dump::*;
+pub use engines::{Rules, Scanner};
 pub use error::{Error, ErrorKind, Result};
 pub use exoscope_detect::{
-    AllowList, AllowListError, CheckName, CheckOptions, Event, Fact, Finding, Hook, Report,
-    Severity,
+    AllowList, AllowListError, CheckName, CheckOptions, Event, Fact, FileUse, Finding, Hook,
+    Report, Severity,
 };
 pub use exoscope_hooks::{
     Argument, Breakpoint, BreakpointOptions, Call, Filter, Hiding, Hit, Method, Setup, Site, Value,
 };
 pub use exoscope_linux::{
     Caller, Endpoint, FileKind, GuestText, KernelFile, KernelFileError, Mechanism, Module,
-    ModuleState, Process, ProcessName, ProcessState, Protocol, Socket, SocketState,
+    ModuleState, Process, ProcessName, ProcessState, Protocol, Purpose, Socket, SocketState,
 };
+pub use exoscope_scan::{Counts, Hold, Judge, OpenFilter, Policy, ScannerOptions, Unscanned};
 pub use exoscope_sources::{Vm, vms};
 pub use extract::{Exhibit, Extraction, Part};
 pub use files::Descriptor;
+pub use guard::{Guard, GuardEvent, GuardOptions};
 pub use guest::Guest;
 pub use info::Info;
 pub use listing::Listing;
 pub use log::*;
 pub use maps::Mapping;
+pub use scan::Scan;
 pub use sockets::HeldSocket;
 pub use trace::{Trace, TraceEvent, TraceOptions};
 pub use watch::{Watch, WatchOptions};

@@ -4,13 +4,8 @@ use std::time::Duration;
 use exoscope_hooks::Tracer;
 
 use crate::error::untraceable;
-use crate::{
-    BreakpointOptions, Call, CheckName, Event, Filter, GuestText, Result, Setup, Site, Watch,
-    WatchOptions,
-};
+use crate::{BreakpointOptions, Call, Event, Filter, GuestText, Result, Setup, Site, Watch};
 
-/// How often the guest is asked whether it is still in the same boot.
-const SWEEP: Duration = Duration::from_millis(250);
 /// How long a call waits for its reader, which no hit has to wake.
 const POLL: Duration = Duration::from_millis(20);
 
@@ -77,11 +72,9 @@ impl Trace {
                 .map_err(|fault| {
                     untraceable(fault, &GuestText::from(target.as_ref().as_encoded_bytes()))
                 })?;
-        let (mut boots, own) =
-            (WatchOptions { interval: SWEEP, ..WatchOptions::default() }, tracer.clone());
-        boots.checks.skip = CheckName::ALL.into();
+        let own = tracer.clone();
         let start = Box::new(move |subject, options: &_| own.attach(subject, options));
-        let watch = Watch::with_breakpoints(target.as_ref(), &boots, &options.breakpoints, start)?;
+        let watch = Watch::of_boots(target.as_ref(), &options.breakpoints, start)?;
         Ok(Self { watch, tracer, is_busy: true })
     }
 
@@ -109,17 +102,7 @@ impl Trace {
 
     /// The next things that have happened. After an error, [`Self::stop`] gives the last calls.
     pub fn poll(&mut self) -> Result<Vec<TraceEvent>> {
-        let is_due = self.watch.until_next_sweep() == Some(Duration::ZERO);
-        let mut news = if is_due { self.watch.sweep()? } else { Vec::new() };
-        news.retain(|event| {
-            !matches!(
-                event,
-                Event::ProcessStart { .. }
-                    | Event::ProcessExit(_)
-                    | Event::ModuleLoad(_)
-                    | Event::ModuleUnload(_)
-            )
-        });
+        let news = self.watch.news_of_boots()?;
         // Calls come after the start of their boot, and before its end.
         let mut events = match (
             news.iter().any(|event| matches!(event, Event::Attached { .. })),

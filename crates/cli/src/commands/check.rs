@@ -1,8 +1,5 @@
-use exoscope::Event;
-
 use crate::args;
 use crate::failure::{Failure, Status};
-use crate::output::record::Recorder;
 use crate::output::{self, Format, diagnostics, escaped};
 
 pub fn run(args: &args::Check, format: Format) -> Result<Status, Failure> {
@@ -14,17 +11,7 @@ pub fn run(args: &args::Check, format: Format) -> Result<Status, Failure> {
             diagnostics::warning(&format!("{check} is incomplete: {reason}"));
         }
         if !report.findings.is_empty() {
-            let recorder = Recorder::new(format, guest.name(), guest.uuid());
-            let lines: String = report
-                .findings
-                .into_iter()
-                .filter_map(|finding| recorder.line(&Event::Finding(finding)))
-                .collect();
-            // A reader that leaves early must not turn findings into success.
-            return match output::print(&lines).map_err(Failure::from) {
-                Ok(()) | Err(Failure::ClosedPipe) => Ok(Status::Findings),
-                Err(failure) => Err(failure),
-            };
+            return super::print_findings(guest, report.findings, format);
         }
         if report.incomplete.is_empty() && report.completed.is_empty() {
             let cause =

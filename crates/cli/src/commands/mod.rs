@@ -6,12 +6,14 @@ pub mod doctor;
 pub mod dump;
 pub mod extract;
 pub mod files;
+pub mod guard;
 pub mod hooks;
 pub mod info;
 pub mod maps;
 pub mod modules;
 pub mod overhead;
 pub mod ps;
+pub mod scan;
 pub mod sockets;
 pub mod trace;
 pub mod vms;
@@ -20,11 +22,12 @@ pub mod xentrace;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
-use exoscope::{Guest, Listing, Vm};
+use exoscope::{Event, Finding, Guest, Listing, Vm};
 use serde_json::Value;
 
 use crate::args::{Args, Target};
 use crate::failure::{Failure, Status};
+use crate::output::record::Recorder;
 use crate::output::table::{self, Column};
 use crate::output::{self, Format, diagnostics, json};
 
@@ -62,6 +65,21 @@ fn on_guest(
         (Err(Failure::ClosedPipe), _) => Err(Failure::ClosedPipe),
         (_, Err(error)) => Err(error.into()),
         (outcome, Ok(())) => outcome,
+    }
+}
+
+fn print_findings(
+    guest: &Guest,
+    findings: Vec<Finding>,
+    format: Format,
+) -> Result<Status, Failure> {
+    let recorder = Recorder::new(format, guest.name(), guest.uuid());
+    let line = |finding| recorder.report(&Event::Finding(finding), None);
+    let lines: String = findings.into_iter().filter_map(line).collect();
+    // A reader that leaves early must not turn findings into success.
+    match output::print(&lines).map_err(Failure::from) {
+        Ok(()) | Err(Failure::ClosedPipe) => Ok(Status::Findings),
+        Err(failure) => Err(failure),
     }
 }
 

@@ -152,7 +152,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
 fn print(recorder: &Recorder, events: &[TraceEvent], setup: Option<&Setup>) -> io::Result<()> {
     let line = |event: &TraceEvent| match event {
         TraceEvent::Call(call) => Some(recorder.call(call)),
-        TraceEvent::Dropped(count) => Some(recorder.dropped(*count)),
+        TraceEvent::Dropped(count) => Some(recorder.dropped(*count, "calls")),
         TraceEvent::Guest(event) => recorder.report(event, setup),
         _ => None,
     };

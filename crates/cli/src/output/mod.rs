@@ -2,6 +2,7 @@
 
 mod call;
 pub mod diagnostics;
+mod guard;
 pub mod json;
 pub mod record;
 pub mod table;

@@ -3,11 +3,11 @@
 use std::time::SystemTime;
 
 use anstyle::Style;
-use exoscope::{Call, Event, Finding, Hook, Process, Setup};
+use exoscope::{Call, Counts, Event, Finding, Hook, Process, Setup, Unscanned};
 use serde_json::{Value, json};
 
 use super::diagnostics::{BOLD, RED, YELLOW};
-use super::{Format, call, diagnostics, escaped, json, units};
+use super::{Format, call, diagnostics, escaped, guard, json, units};
 
 /// Writes the records of one guest.
 pub struct Recorder {
@@ -31,12 +31,7 @@ impl Recorder {
         Self { format, host, vm: vm.to_owned(), uuid: uuid.map(str::to_owned) }
     }
 
-    /// The line for an event, unless it is of no kind that goes to standard output.
-    pub fn line(&self, event: &Event) -> Option<String> {
-        render(event).map(|rendered| self.write(rendered))
-    }
-
-    /// The same, for a guest that may have breakpoints. A warning goes to standard error.
+    /// The line for an event, with how any breakpoints are set. A warning goes to standard error.
     pub fn report(&self, event: &Event, setup: Option<&Setup>) -> Option<String> {
         if let Event::Warning(message) = event {
             diagnostics::warning(&format!("{}: {message}", escaped(&self.vm)));
@@ -57,14 +52,24 @@ impl Recorder {
         self.write_at(call.time, Rendered { kind: "call", style: Style::new(), fields, words })
     }
 
-    pub fn dropped(&self, count: u64) -> String {
-        let words = format!("{count} calls, since the output was not read fast enough");
+    pub fn dropped(&self, count: u64, things: &str) -> String {
+        let words = format!("{count} {things}, since the output was not read fast enough");
         self.write(Rendered {
             kind: "dropped",
             style: YELLOW,
             fields: json!({"count": count}),
             words,
         })
+    }
+
+    pub fn unscanned(&self, unscanned: &Unscanned) -> String {
+        let (fields, words) = guard::unscanned(unscanned);
+        self.write(Rendered { kind: "unscanned", style: YELLOW, fields, words })
+    }
+
+    pub fn totals(&self, counts: &Counts) -> String {
+        let (fields, words) = guard::totals(counts);
+        self.write(Rendered { kind: "totals", style: Style::new(), fields, words })
     }
 
     /// The line that ends a watch which was stopped.
