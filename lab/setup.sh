@@ -8,11 +8,11 @@ fail() {
 }
 
 [ "$(uname -sm)" = "Linux x86_64" ] || fail "the lab needs an x86-64 Linux host"
-command -v cargo >/dev/null || fail "cargo is not on PATH: install Rust 1.89 or later with rustup"
+command -v cargo >/dev/null || fail "cargo is not on PATH: install Rust 1.95 or later with rustup"
 command -v apt-get >/dev/null || fail "the lab fetches its kernels with apt: use Debian or Ubuntu"
 
 wanted="qemu-system-x86 debian-archive-keyring gcc binutils libc6-dev cpio xz-utils zstd dwarves"
-wanted="$wanted openssh-client $*"
+wanted="$wanted e2fsprogs openssh-client $*"
 # Another distribution's apt sources name no Debian mirror, but debootstrap knows one.
 grep -qx 'ID=debian' /etc/os-release || wanted="$wanted debootstrap"
 

@@ -1,13 +1,21 @@
-//! Fetches every lab kernel and Xen, so that a failure to do so is one clear line and not a failed test.
+//! Fetches all that `make test` needs, so that a failure to do so is one clear line and not a failed test.
 
 use std::process::ExitCode;
 
 use exoscope_lab::xen::Release;
-use exoscope_lab::{Kernel, study};
+use exoscope_lab::{Clamd, Kernel, QemuBuild, study};
+
+fn fetch() -> anyhow::Result<()> {
+    Kernel::ALL.into_iter().try_for_each(|kernel| kernel.fixtures().map(drop))?;
+    Release::V4_17.fetch()?;
+    study::xenalyze()?;
+    QemuBuild::Newest.files()?;
+    Kernel::V6_12.drivers()?;
+    Clamd::files().map(drop)
+}
 
 fn main() -> ExitCode {
-    let kernels = Kernel::ALL.into_iter().try_for_each(|kernel| kernel.fixtures().map(drop));
-    match kernels.and_then(|()| Release::V4_17.fetch()).and_then(|()| study::xenalyze().map(drop)) {
+    match fetch() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");

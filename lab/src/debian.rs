@@ -146,7 +146,7 @@ pub(crate) fn unpacked_program(root: &Path, program: &str) -> Result<Command> {
     let mut loaders = libraries.iter().map(|folder| folder.join("ld-linux-x86-64.so.2"));
     let mut command = Command::new(loaders.find(|path| path.exists()).context("no loader")?);
     command.arg("--library-path").arg(env::join_paths(&libraries)?);
-    command.arg(root.join("usr/bin").join(program));
+    command.arg(root.join(program));
     Ok(command)
 }
 

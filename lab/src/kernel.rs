@@ -21,7 +21,7 @@ const GUEST: &str = "guest";
 pub struct Kernel {
     /// The lab's name for it, such as `6.12-rt`.
     pub name: &'static str,
-    suite: &'static str,
+    pub(crate) suite: &'static str,
     release: &'static str,
 }
 

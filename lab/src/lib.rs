@@ -4,11 +4,13 @@
 //! `/proc/kallsyms`, layouts from `pahole` and translations from the hypervisor.
 
 mod cache;
+mod clamd;
 mod debian;
 mod fixtures;
 mod guest;
 mod host;
 mod initramfs;
+mod jobs;
 mod kernel;
 mod launch;
 mod lines;
@@ -21,14 +23,17 @@ mod qemu_build;
 mod qemu_memory;
 mod qmp;
 mod shell;
+mod storage;
 pub mod study;
 pub mod system;
 mod tamper;
 pub mod volatility;
 pub mod xen;
 
+pub use clamd::Clamd;
 pub use guest::Guest;
 pub use host::has_kvm;
+pub use jobs::jobs;
 pub use kernel::{Kernel, KernelFiles, MODULES};
 pub use lines::Lines;
 pub use memory::{Edit, KernelMemory, Words};
@@ -39,4 +44,5 @@ pub use qemu::{Machine, Monitor, Ram};
 pub use qemu_build::QemuBuild;
 pub use qemu_memory::QemuWords;
 pub use shell::Shell;
+pub use storage::{LOAD_DRIVERS, make_ext4};
 pub use tamper::{ModuleTable, ProcessTable};

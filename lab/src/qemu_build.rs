@@ -24,7 +24,7 @@ pub enum QemuBuild {
 
 impl QemuBuild {
     /// Fetches it, unless the host or the cache has it.
-    pub(crate) fn files(self) -> Result<Option<PathBuf>> {
+    pub fn files(self) -> Result<Option<PathBuf>> {
         let (name, suite) = match self {
             Self::Installed => return Ok(None),
             Self::Debian12 => ("qemu", BASE_SUITE),
@@ -38,7 +38,7 @@ impl QemuBuild {
     /// The command that runs it. One that was fetched has its own loader, libraries and firmware.
     pub(crate) fn command(self) -> Result<Command> {
         let Some(root) = self.files()? else { return Ok(Command::new(PROGRAM)) };
-        let mut qemu = unpacked_program(&root, PROGRAM)?;
+        let mut qemu = unpacked_program(&root, &format!("usr/bin/{PROGRAM}"))?;
         qemu.env("QEMU_MODULE_DIR", root.join("usr/lib/x86_64-linux-gnu/qemu"));
         for firmware in ["usr/share/qemu", "usr/share/seabios"] {
             qemu.arg("-L").arg(root.join(firmware));

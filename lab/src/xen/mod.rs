@@ -54,6 +54,10 @@ pub struct Host {
     pub cpus: u32,
     /// Files to put at dom0's root.
     pub files: Vec<PathBuf>,
+    /// Files to put at the root of each guest.
+    pub guest_files: Vec<PathBuf>,
+    /// On Bochs, how many instructions make a second of the machine's time.
+    pub rate: u32,
 }
 
 /// A Xen host that runs. Its shell is dom0's, and dropping it ends all its guests.
@@ -75,6 +79,8 @@ impl Host {
             guest_mib: 1024,
             cpus: 1,
             files: Vec::new(),
+            guest_files: Vec::new(),
+            rate: 100_000_000,
         }
     }
 
@@ -94,7 +100,7 @@ impl Host {
         };
         let machine = match self.processor {
             Processor::Amd => Machine::Qemu(emulator::start(boot, self.cpus, folder)?),
-            Processor::Intel => Machine::Bochs(Bochs::start(&boot, folder)?),
+            Processor::Intel => Machine::Bochs(Bochs::start(&boot, self.rate, folder)?),
         };
         machine.shell().wait_for_shell()?;
         Ok(Dom0 { machine, release: self.release, free_ports: RefCell::new((1..=PORTS).collect()) })

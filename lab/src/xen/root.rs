@@ -53,7 +53,11 @@ pub(super) fn build(host: &Host, kernel: &KernelFiles, folder: &Path) -> Result<
     for guest_kernel in &host.kernels {
         let (files, into) = (guest_kernel.files()?, root.join("boot").join(guest_kernel.name));
         fs::create_dir_all(&into)?;
-        initramfs::build(&files, &[guest_kernel.fixtures()?], &into)?;
+        initramfs::build(
+            &files,
+            &[&[guest_kernel.fixtures()?], &host.guest_files[..]].concat(),
+            &into,
+        )?;
         // Unpacking is slow under emulation, but the firmware of an HVM guest needs the packed form.
         fs::copy(&files.vmlinux, into.join("vmlinux"))?;
         if host.with_hvm {

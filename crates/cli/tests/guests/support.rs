@@ -227,3 +227,11 @@ pub fn play(name: &str, scene: impl FnOnce() -> Result) -> bool {
     );
     outcome.is_err()
 }
+
+/// A scene that fails may have stalled the guest, so it is the last.
+pub fn perform(scenes: &[(&str, &dyn Fn() -> Result)]) -> Result {
+    match scenes.iter().find(|(name, scene)| play(name, scene)) {
+        Some((name, _)) => anyhow::bail!("the scene \"{name}\" failed"),
+        None => Ok(()),
+    }
+}

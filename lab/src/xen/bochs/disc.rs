@@ -29,7 +29,7 @@ pub(super) fn build(boot: &Boot, folder: &Path) -> Result<()> {
     let modules = format!("xen {xen_arguments} --- {linux} --- initrd");
     let menu = format!("default xen\nlabel xen\nkernel mboot.c32\nappend {modules}\n");
     fs::write(root.join("isolinux.cfg"), menu)?;
-    let mut xorriso = unpacked_program(&packages::files()?, "xorriso")?;
+    let mut xorriso = unpacked_program(&packages::files()?, "usr/bin/xorriso")?;
     xorriso.args(["-no_rc", "-as", "mkisofs", "-quiet", "-b", "isolinux.bin", "-no-emul-boot"]);
     xorriso.args(["-boot-load-size", "4", "-boot-info-table", "-o"]);
     output(xorriso.arg(folder.join("boot.iso")).arg(root)).map(drop)

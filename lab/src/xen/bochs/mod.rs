@@ -21,8 +21,6 @@ use crate::{Lines, Shell, launch};
 
 /// Only a failure waits this long: a command that stops its guest at every call takes minutes.
 pub(super) const PATIENCE: Duration = Duration::from_secs(20 * 60);
-/// How many instructions make a second of the machine's time. Each is one tick of its TSC.
-const RATE: u32 = 100_000_000;
 
 /// A Bochs that runs. Dropping it ends it and removes its files.
 pub(super) struct Bochs {
@@ -34,10 +32,10 @@ pub(super) struct Bochs {
 
 impl Bochs {
     /// Starts it. It ends with the calling thread.
-    pub(super) fn start(boot: &Boot, folder: TempDir) -> Result<Self> {
+    pub(super) fn start(boot: &Boot, rate: u32, folder: TempDir) -> Result<Self> {
         let dir = folder.path();
         disc::build(boot, dir)?;
-        fs::write(dir.join("bochsrc"), settings(boot.mib)?)?;
+        fs::write(dir.join("bochsrc"), settings(boot.mib, rate)?)?;
         output(Command::new("mkfifo").arg(dir.join("serial")))?;
         let serial_line = File::options().read(true).write(true).open(dir.join("serial"))?;
         let mut bochs = Command::new(packages::program()?);
@@ -67,12 +65,12 @@ impl Drop for Bochs {
     }
 }
 
-fn settings(mib: u64) -> Result<String> {
+fn settings(mib: u64, rate: u32) -> Result<String> {
     let firmware = packages::files()?.join("usr/share");
     let firmware = firmware.display();
     Ok(format!(
         r#"memory: guest={mib}, host={mib}
-cpu: model=corei7_skylake_x, count=1, ips={RATE}, reset_on_triple_fault=0, ignore_bad_msrs=1
+cpu: model=corei7_skylake_x, count=1, ips={rate}, reset_on_triple_fault=0, ignore_bad_msrs=1
 clock: sync=none, time0=utc
 romimage: file="{firmware}/bochs/BIOS-bochs-latest", options=fastboot
 vgaromimage: file="{firmware}/vgabios/vgabios.bin"

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::bed::Bed;
+use crate::bed::Bed;
 use crate::support::{Result, has};
 
 /// The first argument of `calls count` that differs from call to call.

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::bed::Bed;
+use crate::bed::Bed;
 use crate::support::Result;
 
 const FUNCTION: &str = "__x64_sys_getpriority";

@@ -8,10 +8,10 @@ use std::thread;
 use exoscope_lab::{Guest, Kernel, Machine, Monitor, QemuBuild, Ram};
 use serde_json::json;
 
-use super::bed::{Bed, Place};
 use super::refusals::refuse;
-use super::{calls, hiding, perform, refusals, survival};
-use crate::support::{Result, on_each_kernel, qmp};
+use super::{calls, hiding, refusals, survival};
+use crate::bed::{Bed, Place};
+use crate::support::{Result, on_each_kernel, perform, qmp};
 
 const METHODS: [&str; 2] = ["--method skip", "--method repair"];
 

@@ -1,7 +1,7 @@
 //! What cannot be done is refused, with the cause, before the guest is changed.
 
-use super::bed::{Bed, Place};
 use super::hiding::Function;
+use crate::bed::{Bed, Place};
 use crate::support::Result;
 
 pub fn refuse(bed: &Bed<'_>, options: &str, words: &[&str]) -> Result {

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
-use super::bed::{Bed, Place, Running};
 use super::hiding::{Function, kernel_page};
+use crate::bed::{Bed, Place, Running};
 use crate::support::Result;
 
 const TRACE: &str = "exoscope --json trace $GUEST --syscall getpriority --results";

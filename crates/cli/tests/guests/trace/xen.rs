@@ -4,10 +4,10 @@ use exoscope_lab::Kernel;
 use exoscope_lab::xen::{Config, Dom0, Domain, GuestType, Host, Processor, Release};
 use serde_json::json;
 
-use super::bed::{Bed, Place, hold};
 use super::refusals::refuse;
-use super::{calls, hiding, perform, refusals, survival};
-use crate::support::{PROGRAM, Result};
+use super::{calls, hiding, refusals, survival};
+use crate::bed::{Bed, Place, example};
+use crate::support::{PROGRAM, Result, perform};
 
 const KERNEL: Kernel = Kernel::V6_1;
 /// Between them, each safe method and each way of hiding.
@@ -20,7 +20,7 @@ const CHOICES: [&str; 4] = [
 
 fn boot(processor: Processor) -> Result<Dom0> {
     let mut host = Host { processor, guest_mib: 640, ..Host::new(Release::V4_17, KERNEL, PROGRAM) };
-    host.programs.push((hold(), "hold"));
+    host.programs.push((example("hold"), "hold"));
     host.boot()
 }
 
@@ -162,7 +162,6 @@ fn a_save_a_migration_and_a_reboot_are_followed() -> Result {
     domain.wait_for_restart()?;
     is_traced(&domain, "attached")?;
     domain.xl("destroy")?;
-    trace.signal("TERM")?;
     assert_eq!((trace.wait()?, trace.of_kind("call").len()), (0, 9));
     host.wait_for_guardian()
 }

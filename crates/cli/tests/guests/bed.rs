@@ -39,10 +39,10 @@ enum Process<'a> {
     InDom0(Job<'a>),
 }
 
-/// The example that holds a breakpoint through the library.
-pub fn hold() -> PathBuf {
-    let path = Path::new(PROGRAM).with_file_name("examples/hold");
-    assert!(path.exists(), "build it first: cargo build --example hold");
+/// One of the examples that use the library.
+pub fn example(name: &str) -> PathBuf {
+    let path = Path::new(PROGRAM).with_file_name("examples").join(name);
+    assert!(path.exists(), "build it first: cargo build --example {name}");
     path
 }
 
@@ -57,10 +57,10 @@ impl<'a> Bed<'a> {
                 dom0.spawn(&line).map(|(job, lines)| (Process::InDom0(job), lines))?
             }
             Place::Qemu(guest) => {
-                let folders = [Path::new(PROGRAM), &hold()]
-                    .map(|path| path.parent().unwrap().display().to_string());
-                let script =
-                    format!("exec 2>&1; PATH={}:$PATH; {line}; echo @@exit $?", folders.join(":"));
+                let folder = Path::new(PROGRAM).parent().unwrap().display();
+                let script = format!(
+                    "exec 2>&1; PATH={folder}:{folder}/examples:$PATH; {line}; echo @@exit $?"
+                );
                 let mut shell = Command::new("sh");
                 shell.args(["-c", &script]).env("EXOSCOPE_RUN_DIR", guest.folder().join("run"));
                 let mut child =
@@ -199,6 +199,11 @@ impl Running<'_> {
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
+        if std::thread::panicking() && self.signal("TERM").and_then(|()| self.wait()).is_ok() {
+            let last = &self.records[self.records.len().saturating_sub(8)..];
+            last.iter().for_each(|record| println!("{record}"));
+            println!("{:?}", self.warnings);
+        }
         let _ = self.bed.shell(&format!("kill -KILL -{} 2>/dev/null; true", self.pid));
         if let Process::Here(child) = &self.process {
             let _ = child.borrow_mut().wait();
