@@ -21,12 +21,13 @@ test: kernels
 	$(CARGO) test --workspace --locked
 
 test-slow: kernels
-	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot e2fsprogs bzip2 lz4 g++
+	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot bzip2 lz4 g++
 	$(CARGO) test --workspace --locked -- --ignored
 
 bench:
-	@lab/setup.sh strace time python3-venv
-	$(CARGO) bench --locked --bench reach -- $(ONLY)
+	@lab/setup.sh strace time python3-venv g++
+	$(CARGO) build --release --locked --package exoscope-cli --example stages
+	$(CARGO) bench --locked --package exoscope-cli --bench reach -- $(ONLY)
 
 bpbench:
 	@$(if $(TARGET),,lab/setup.sh gdb g++)

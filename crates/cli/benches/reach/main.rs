@@ -1,11 +1,12 @@
 //! Measures exoscope on real guests, against a baseline in the same run wherever there is one.
 //!
 //! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `volatility`, `attach`,
-//! `xentrace` and `xen`.
+//! `xentrace`, `xen`, `guard-qemu` and `guard-xen`.
 
 mod attach;
 mod checks;
 mod cold;
+mod guard;
 mod list;
 mod measure;
 mod watch;
@@ -28,7 +29,7 @@ fn main() -> Result<()> {
     }
     let how = if exoscope_lab::has_kvm() { "run under KVM" } else { "are emulated" };
     println!("Guests {how}. Times are medians, taken on the host.");
-    let groups: [(&str, Group); 8] = [
+    let groups: [(&str, Group); 10] = [
         ("list", list::run),
         ("watch", watch::run),
         ("checks", checks::run),
@@ -37,6 +38,8 @@ fn main() -> Result<()> {
         ("attach", attach::run),
         ("xentrace", xentrace::run),
         ("xen", xen::run),
+        ("guard-qemu", guard::on_qemu),
+        ("guard-xen", guard::on_xen),
     ];
     for (name, run) in groups {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {
