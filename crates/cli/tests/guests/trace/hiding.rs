@@ -66,7 +66,8 @@ pub fn a_process_reads_patches_and_debugs_its_code(
     ))?;
     assert_eq!(function.ask("call 3")?, "ok");
     assert!(!reads || function.ask("sum")? == before);
-    for step in ["debug", "patch", "call 3", "debug"] {
+    // After the debugger's fork, a write could move the page, which a trap follows only at a tick.
+    for step in ["patch", "debug", "call 3", "debug"] {
         assert_eq!(function.ask(step)?, "ok", "{step}");
     }
     trace.stop()?;

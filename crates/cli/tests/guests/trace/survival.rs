@@ -128,9 +128,10 @@ pub fn the_library_removes_a_hook_on_drop_and_on_a_panic(
     assert_eq!(function.ask(&format!("call {CALLS}"))?, "ok");
     let counts: Vec<u64> =
         held.ask("drop")?.split(' ').map(|count| count.parse().unwrap()).collect();
-    // Upkeep allocates, between hits, twenty times a second.
-    let upkeeps = start.elapsed().as_millis() as u64 / 50 + 3;
-    assert!(counts[0] == CALLS && counts[1] < upkeeps.min(CALLS), "{counts:?}");
+    // The first two hits count what setting up and first uses took. Upkeep allocates too, between
+    // hits, twenty times a second.
+    let most = 2 + start.elapsed().as_millis() as u64 / 50 + 1;
+    assert!(counts[0] == CALLS && counts[1] <= most.min(CALLS - 1), "{counts:?}");
     assert_eq!(function.ask("call 5")?, "ok");
     assert!(held.ask("count")?.starts_with(&format!("{CALLS} ")));
     held.send("end")?;
