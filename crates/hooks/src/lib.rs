@@ -27,7 +27,7 @@ pub use error::Fault;
 pub use exact::Happenings;
 pub use gate::{Keeper, Visitor, keep_gates};
 pub use options::{BreakpointOptions, Hiding, Method};
-pub use runner::{Session, Subject};
+pub use runner::{Session, Subject, lock};
 pub use sight::Hit;
 pub use site::Site;
 pub use trace::{Call, Filter, Tracer};

@@ -9,13 +9,7 @@ mod process;
 mod scanner;
 mod spool;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use engine::{EngineError, Judge, Rules};
 pub use guard::{Counts, Desk, Hold, Notice, OpenFilter, Policy, Unscanned};
 pub use process::{Coverage, ProcessScan};
 pub use scanner::{Scanner, ScannerOptions};
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use exoscope_hooks::lock;
 use lru::LruCache;
 
 use crate::engine::{Answer, Clamd, Engine, EngineError, Judge, Rules, Session};
-use crate::lock;
 use crate::spool::{Budget, Spool};
 
 const MAX_VERDICTS: NonZero<usize> = NonZero::new(1 << 17).unwrap();

@@ -111,12 +111,15 @@ impl Engine for Rules {
 
 /// Fails if nothing matches, but a match that was not kept might have changed that.
 pub(crate) fn ensure_complete(results: &ScanResults<'_, '_>) -> Result<(), String> {
+    if results.matching_rules().len() > 0 {
+        return Ok(());
+    }
     let mut rules = (results.non_matching_rules().include_private(true))
         .chain(results.matching_rules().include_private(true));
     let is_cut = |rule: &yara_x::Rule<'_, '_>| {
         rule.patterns().include_private(true).any(|pattern| pattern.matches().len() >= MAX_MATCHES)
     };
-    match rules.find(is_cut).filter(|_| results.matching_rules().len() == 0) {
+    match rules.find(is_cut) {
         Some(rule) => Err(format!(
             "a pattern of the rule {} has {MAX_MATCHES} matches or more",
             rule.identifier()

@@ -3,8 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use exoscope_detect::{FileUse, Finding};
-
-use crate::lock;
+use exoscope_hooks::lock;
 
 /// What may wait for a slow reader. A path has up to 4 KiB, and a finding has it several times.
 const MAX_NOTICES: usize = 2048;

@@ -44,7 +44,7 @@ enum Phase {
 }
 
 pub(super) struct Job {
-    origin: Origin,
+    pub origin: Origin,
     size: u64,
     phase: Phase,
     /// When the phase began, or a stall last followed progress.

@@ -55,7 +55,6 @@ struct Guard {
 /// A job, and those who want its outcome.
 struct Case {
     job: Job,
-    origin: Origin,
     held: usize,
     has_turn: bool,
     /// The uses that went on without waiting for it.
@@ -203,10 +202,8 @@ impl Guard {
         self.desk.count(|counts| counts.reads += 1);
         stored.iter().for_each(|file| self.known.begin(file, self.last_case));
         let job = Job::new(origin, size, self.policy.timeout.min(LONGEST_TIMEOUT));
-        self.cases.insert(
-            self.last_case,
-            Case { job, origin, held: 1, has_turn: false, passed: Vec::new() },
-        );
+        self.cases
+            .insert(self.last_case, Case { job, held: 1, has_turn: false, passed: Vec::new() });
         Ok(self.last_case)
     }
 
@@ -290,7 +287,7 @@ impl Guard {
     fn close(&mut self, number: u64) {
         let Some(case) = self.cases.get_mut(&number) else { return };
         let Some(outcome) = case.job.outcome() else { return };
-        if let (Origin::Cache(contents), Outcome::Verdict(sha256, _)) = (case.origin, outcome)
+        if let (Origin::Cache(contents), Outcome::Verdict(sha256, _)) = (case.job.origin, outcome)
             && !case.job.is_pinned
         {
             self.known.finish(contents, number, *sha256);
