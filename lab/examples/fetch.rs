@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use exoscope_lab::xen::Release;
-use exoscope_lab::{Clamd, Kernel, QemuBuild, study};
+use exoscope_lab::{Clamd, Kernel, QemuBuild, servers, study};
 
 fn fetch() -> anyhow::Result<()> {
     Kernel::ALL.into_iter().try_for_each(|kernel| kernel.fixtures().map(drop))?;
@@ -11,6 +11,7 @@ fn fetch() -> anyhow::Result<()> {
     study::xenalyze()?;
     QemuBuild::Newest.files()?;
     Kernel::V6_12.drivers()?;
+    servers::files()?;
     Clamd::files().map(drop)
 }
 

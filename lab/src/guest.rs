@@ -76,6 +76,12 @@ impl Guest {
         self.exchange("reboot -f", "@@ready").map(drop)
     }
 
+    /// Has the kernel boot `/vmlinuz` in its own place, with no reset, and waits for the next shell.
+    pub fn kexec(&self) -> Result<()> {
+        self.run("cd / && (find init bin modules; echo dev; echo proc; echo sys; echo tmp) | cpio -o -H newc >/tmp/next")?;
+        self.exchange(r#"kexec /vmlinuz /tmp/next "$(cat /proc/cmdline)""#, "@@ready").map(drop)
+    }
+
     /// Resets the machine with no warning to the kernel, and waits for the next shell.
     pub fn reset(&self) -> Result<()> {
         self.qmp("system_reset", json!({}))?;

@@ -12,12 +12,13 @@ use crate::kernel::KernelFiles;
 
 const INIT: &str = include_str!("../guest/init");
 /// Each `.c` file becomes a program.
-const SOURCES: [(&str, &str); 8] = [
+const SOURCES: [(&str, &str); 9] = [
     ("bpbench.c", include_str!("../guest/bpbench.c")),
     ("calls.c", include_str!("../guest/calls.c")),
     ("cipher.c", include_str!("../guest/cipher.c")),
     ("fixture.h", include_str!("../guest/fixture.h")),
     ("holder.c", include_str!("../guest/holder.c")),
+    ("kexec.c", include_str!("../guest/kexec.c")),
     ("marks.c", include_str!("../guest/marks.c")),
     ("uses.c", include_str!("../guest/uses.c")),
     ("workload.c", include_str!("../guest/workload.c")),

@@ -12,7 +12,8 @@ use crate::{Kernel, cache};
 
 /// Each kernel has some of these built in, or has no such module.
 const DRIVERS: &str = "ext4 jbd2 mbcache crc16 crc32c_generic loop overlay dm-mod dm-crypt cbc aes_generic libaes \
-    fat vfat nls_cp437 nls_ascii virtio virtio_ring virtio_pci virtio_pci_legacy_dev virtio_pci_modern_dev virtio_blk";
+    fat vfat nls_cp437 nls_ascii virtio virtio_ring virtio_pci virtio_pci_legacy_dev virtio_pci_modern_dev virtio_blk \
+    virtio_balloon";
 
 /// A line of shell that loads [`Kernel::drivers`], each once those that it needs are in.
 pub const LOAD_DRIVERS: &str = "for round in 1 2 3 4 5; do for driver in /drivers/*.ko; do \

@@ -1,10 +1,13 @@
 //! The command line.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 use clap_complete::Shell;
+use exoscope_service::config::Budget;
+pub use exoscope_service::config::{duration, size};
 
 use crate::breakpoint_args::BreakpointArgs;
 use crate::check_args::CheckArgs;
@@ -56,6 +59,14 @@ pub enum Command {
     Check(Check),
     /// Report processes, modules and findings as they appear, until stopped
     Watch(Watch),
+    /// Show guests, their findings and their processes, live; of this host or of a fleet
+    Top(crate::commands::top::Args),
+    /// Print what the service has recorded
+    History(crate::commands::history::Args),
+    /// Say whether the service could use a configuration, without running it
+    CheckConfig(crate::commands::config::ConfigArg),
+    /// Send a test finding through each sink of the service's configuration
+    TestSinks(crate::commands::config::TestArgs),
     /// Report a guest's system calls as they happen, with breakpoints that it cannot read
     Trace(crate::commands::trace::Args),
     /// Scan a guest's files as they are used, and refuse those that match
@@ -81,6 +92,12 @@ pub enum Command {
     Completions {
         /// The shell that will read it
         shell: Shell,
+    },
+    /// Write a manual page for each command
+    Manual {
+        /// The folder to write them to
+        #[arg(value_hint = clap::ValueHint::DirPath)]
+        folder: PathBuf,
     },
 }
 
@@ -127,9 +144,19 @@ pub struct Check {
 #[derive(clap::Args)]
 #[command(mut_group("BreakpointArgs", |group| group.requires("exact")))]
 pub struct Watch {
-    /// Guests' names, qmp:SOCKET, libvirt:NAME, xen:NAME, pid:N, or paths [default: every running guest]
+    /// Guests' names, qmp:SOCKET, libvirt:NAME, xen:NAME, pid:N, or paths [default: every guest of this host, now and later]
     #[arg(value_name = "TARGET", value_hint = clap::ValueHint::FilePath)]
     pub targets: Vec<OsString>,
+
+    /// Run as the service, with the history, sinks, responses and metrics of this file
+    #[arg(long, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    #[arg(conflicts_with_all = ["interval", "boot_timeout", "CheckArgs", "registers", "exact", "budget"])]
+    pub config: Option<PathBuf>,
+
+    /// Keep within this share of one core, such as 5%, by slowing down for idle guests first
+    #[arg(long, value_name = "SHARE", conflicts_with = "exact")]
+    #[arg(value_parser = |text: &str| Budget::try_from(text.to_owned()))]
+    pub budget: Option<Budget>,
 
     /// The time between sweeps, such as 10ms or 2s; 0 sweeps without a break [default: 50ms]
     #[arg(long, value_name = "TIME", value_parser = duration)]
@@ -156,22 +183,6 @@ pub struct Watch {
 
     #[command(flatten)]
     pub breakpoints: BreakpointArgs,
-}
-
-pub fn duration(text: &str) -> Result<Duration, String> {
-    // A bare number could mean seconds or milliseconds, unless it is zero.
-    if text.parse() == Ok(0.0) {
-        return Ok(Duration::ZERO);
-    }
-    let parsed = text.to_ascii_lowercase().parse::<jiff::SignedDuration>().ok();
-    (parsed.and_then(|signed| signed.try_into().ok()))
-        .ok_or_else(|| "give a number and a unit, such as 50ms, 1.5s, 10m or 2h".into())
-}
-
-/// As in most tools for memory and files, each unit is 1024 of the last.
-pub fn size(text: &str) -> Result<u64, &'static str> {
-    let parsed = parse_size::Config::new().with_binary().parse_size(text.trim());
-    parsed.map_err(|_| "give a number of bytes, or one with a unit, such as 64K, 10M or 1G")
 }
 
 pub fn frequency(text: &str) -> Result<f64, String> {

@@ -1,17 +1,13 @@
 //! The options that `check` and `watch` share.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use exoscope::{AllowList, CheckName, CheckOptions, KernelFile};
+use exoscope_service::config::{Check, GuestSection, read_allow_list};
 
 use crate::failure::Failure;
 use crate::output::escaped;
-
-/// Room for some 100,000 lines.
-const MAX_ALLOW_LIST: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct CheckArgs {
@@ -43,16 +39,40 @@ fn check_name() -> impl TypedValueParser<Value = CheckName> {
 
 impl CheckArgs {
     pub fn options(&self) -> Result<CheckOptions, Failure> {
+        let mut options = self.choice()?;
+        for path in &self.allow {
+            options.allow.merge(allow_list(path)?.1);
+        }
+        options.kernel = self.kernel.as_deref().map(kernel_file).transpose()?;
+        options.max_findings = self.max_findings.unwrap_or(options.max_findings);
+        Ok(options)
+    }
+
+    /// The same, as the service takes them.
+    pub fn section(&self) -> Result<GuestSection, Failure> {
+        self.choice()?;
+        self.kernel.as_deref().map(kernel_file).transpose()?;
+        let checks = |names: &[CheckName]| Some(names.iter().copied().map(Check).collect());
+        Ok(GuestSection {
+            only: checks(&self.only),
+            skip: checks(&self.skip),
+            allow: self
+                .allow
+                .iter()
+                .map(|path| Ok(allow_list(path)?.0))
+                .collect::<Result<_, Failure>>()?,
+            kernel: self.kernel.clone(),
+            max_findings: self.max_findings,
+            ..GuestSection::default()
+        })
+    }
+
+    fn choice(&self) -> Result<CheckOptions, Failure> {
         let mut options = CheckOptions::default();
         (options.only, options.skip) = (self.only.clone(), self.skip.clone());
         if !CheckName::ALL.iter().any(|&check| options.includes(check)) {
             return Err(Failure::new("--skip leaves no check to run", "skip fewer"));
         }
-        for path in &self.allow {
-            options.allow.merge(allow_list(path)?);
-        }
-        options.kernel = self.kernel.as_deref().map(kernel_file).transpose()?;
-        options.max_findings = self.max_findings.unwrap_or(options.max_findings);
         Ok(options)
     }
 }
@@ -64,16 +84,9 @@ fn unusable(what: &str, path: &Path, cause: impl std::fmt::Display, hint: &str) 
     )
 }
 
-fn allow_list(path: &Path) -> Result<AllowList, Failure> {
+fn allow_list(path: &Path) -> Result<(String, AllowList), Failure> {
     let hint = "give a UTF-8 text file with lines such as `preload /opt/lib/libknown.so`";
-    let failure = |cause: &dyn std::fmt::Display| unusable("allow-list", path, cause, hint);
-    let mut text = String::new();
-    let read =
-        File::open(path).and_then(|file| file.take(MAX_ALLOW_LIST + 1).read_to_string(&mut text));
-    if read.map_err(|error| failure(&error))? as u64 > MAX_ALLOW_LIST {
-        return Err(failure(&format!("it exceeds the limit of {} MiB", MAX_ALLOW_LIST >> 20)));
-    }
-    text.parse().map_err(|error| failure(&error))
+    read_allow_list(path).map_err(|cause| unusable("allow-list", path, cause, hint))
 }
 
 fn kernel_file(path: &Path) -> Result<KernelFile, Failure> {

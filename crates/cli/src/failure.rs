@@ -54,6 +54,12 @@ impl From<exoscope_overhead::Error> for Failure {
     }
 }
 
+impl From<exoscope_service::Error> for Failure {
+    fn from(error: exoscope_service::Error) -> Self {
+        Self::new(exoscope_service::tame(&error.message), error.hint)
+    }
+}
+
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {

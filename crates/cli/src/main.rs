@@ -17,6 +17,9 @@ use crate::failure::{Failure, Status};
 use crate::output::Format;
 
 fn main() -> ExitCode {
+    if std::env::args_os().skip(1).eq([exoscope_service::WORKER_ARGUMENT]) {
+        return commands::service::work().unwrap_or_else(Failure::report).into();
+    }
     let args = Args::parse();
     let format = if args.json { Format::Json } else { Format::Table };
     run(args.command, format).unwrap_or_else(Failure::report).into()
@@ -34,6 +37,10 @@ fn run(command: Command, format: Format) -> Result<Status, Failure> {
         Command::Hooks(target) => commands::hooks::run(&target, format),
         Command::Check(args) => commands::check::run(&args, format),
         Command::Watch(args) => commands::watch::run(&args, format),
+        Command::Top(args) => commands::top::run(&args, format),
+        Command::History(args) => commands::history::run(&args, format),
+        Command::CheckConfig(args) => commands::config::check(&args, format),
+        Command::TestSinks(args) => commands::config::test_sinks(&args, format),
         Command::Trace(args) => commands::trace::run(&args, format),
         Command::Guard(args) => commands::guard::run(&args, format),
         Command::Scan(args) => commands::scan::run(&args, format),
@@ -44,5 +51,6 @@ fn run(command: Command, format: Format) -> Result<Status, Failure> {
         Command::Xentrace(args) => commands::xentrace::run(&args, format),
         Command::Doctor => commands::doctor::run(format),
         Command::Completions { shell } => commands::completions(shell),
+        Command::Manual { folder } => commands::manual(&folder),
     }
 }

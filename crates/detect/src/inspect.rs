@@ -73,8 +73,10 @@ pub fn inspect(
         Ok(reference) => reference,
         Err(wrong) => return Ok(Err(wrong)),
     };
-    let mut panel =
-        Panel::new(options, &Setup { purpose: Purpose::Once, reference, may_pause: true });
+    let mut panel = Panel::new(
+        options,
+        &Setup { purpose: Purpose::Once, reference, may_pause: true, notebook: None },
+    );
     let (mut report, mut events) = (Report::default(), Vec::new());
     // The first looks do the heavy reading, and may by themselves take long on a slow host.
     let mut patience_ends = None;

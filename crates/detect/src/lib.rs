@@ -4,6 +4,7 @@
 //! interface may change in any release.
 
 mod allow;
+mod archive;
 mod checks;
 mod event;
 mod finding;
@@ -18,6 +19,7 @@ mod panel;
 mod watcher;
 
 pub use allow::{AllowList, AllowListError};
+pub use archive::Archive;
 pub use checks::{availability, hooks};
 pub use event::Event;
 pub use finding::{Fact, Finding, Severity};
@@ -26,4 +28,4 @@ pub use inspect::{Report, inspect};
 pub use malware::{FileUse, malware_in_file, malware_in_memory};
 pub use name::CheckName;
 pub use options::CheckOptions;
-pub use watcher::{Feed, WatchError, Watcher};
+pub use watcher::{FASTEST_PERIOD, Feed, Progress, WatchError, Watcher};

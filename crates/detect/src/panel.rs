@@ -6,6 +6,7 @@ use exoscope_linux::{Kernel, LookError, Missing, Phase};
 use exoscope_memory::{ReadPlan, Run, Source};
 use foldhash::HashSet;
 
+use crate::archive::Notebook;
 use crate::checks::{self, Observation, Pace, Runner, Setup};
 use crate::fold::Folder;
 use crate::ledger::{Ledger, Moment};
@@ -20,6 +21,7 @@ pub(crate) struct Panel {
     seats: Vec<Seat>,
     allow: AllowList,
     folder: Folder,
+    notebook: Option<Notebook>,
     /// What `kernel-rodata` has left to another check. It may see the end of that later.
     ceded: HashSet<String>,
 }
@@ -58,6 +60,7 @@ impl Panel {
             seats: chosen.map(seat).collect(),
             allow: options.allow.clone(),
             folder: Folder::new(options.max_findings),
+            notebook: setup.notebook.clone(),
             ceded: HashSet::default(),
         }
     }
@@ -85,9 +88,33 @@ impl Panel {
         self.seats[seat].damage.as_ref().is_some_and(is_young)
     }
 
+    /// Whether something that a check has seen is yet to be confirmed.
+    pub fn awaits_looks(&self, seat: usize) -> bool {
+        self.ledger(seat).is_in_doubt() || self.awaits_damage(seat)
+    }
+
     /// Has each check note how things stand.
     pub fn take_baseline(&mut self, source: &Source, kernel: &Kernel) -> Result<(), LookError> {
-        self.seats.iter_mut().try_for_each(|seat| seat.runner.take_baseline(source, kernel))
+        let notebook = self.notebook.as_ref();
+        self.seats
+            .iter_mut()
+            .try_for_each(|seat| seat.runner.take_baseline(source, kernel, notebook))
+    }
+
+    /// Writes down what the checks know at this time of the guest's.
+    pub fn save(&self, ticks: u64) {
+        if let Some(notebook) = &self.notebook {
+            notebook.note_time(ticks);
+            self.seats.iter().for_each(|seat| seat.runner.save(notebook));
+        }
+    }
+
+    pub fn set_period(&mut self, seat: usize, period: Duration) {
+        self.seats[seat].runner.set_period(period);
+    }
+
+    pub fn oldest_sight(&self, seat: usize) -> Option<Instant> {
+        self.seats[seat].runner.oldest_sight()
     }
 
     /// Has one check take a look. The inner error is what this guest lacks for it.
@@ -127,6 +154,7 @@ impl Panel {
 
     /// Ends every finding, as a reboot does.
     pub fn close(mut self, events: &mut Vec<Event>) {
+        self.notebook.inspect(|notebook| notebook.archive.remove(""));
         let (mut cleared, now) = (Vec::new(), Instant::now());
         self.seats.into_iter().for_each(|seat| seat.ledger.close(&mut cleared));
         events.extend(cleared.into_iter().filter_map(|event| self.folder.pass(event, now)));

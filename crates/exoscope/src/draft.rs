@@ -21,8 +21,8 @@ const MIB: u64 = 1 << 20;
 const MARGIN: u64 = 8 * MIB;
 
 pub(crate) struct Draft {
-    file: File,
-    path: PathBuf,
+    pub file: File,
+    pub path: PathBuf,
     /// Its name meanwhile, on a file system whose files must have one.
     interim: Option<TempPath>,
 }
@@ -51,6 +51,11 @@ impl Draft {
             }
         };
         create().map_err(|error| failure(path, &error))
+    }
+
+    /// One that another process has made, and will publish.
+    pub fn adopt(file: File, path: PathBuf) -> Self {
+        Self { file, path, interim: None }
     }
 
     fn named(path: &Path) -> io::Result<Self> {

@@ -38,6 +38,8 @@ mod guest;
 mod holders;
 mod hooks;
 mod info;
+#[doc(hidden)]
+pub mod internal;
 mod listing;
 mod log;
 mod maps;

@@ -5,7 +5,7 @@ use std::any::{Any, TypeId};
 use elsa::FrozenMap;
 use exoscope_memory::x86_64::PageTables;
 use exoscope_memory::{
-    AddressSpace, Buffer, PhysAddr, PhysicalMemory, ReadPlan, Source, View, VirtAddr,
+    AddressSpace, Buffer, PhysAddr, PhysicalMemory, Pool, ReadPlan, Source, View, VirtAddr,
 };
 use exoscope_types::{BtfError, Integer, MAX_BTF_BYTES, Member, Structure, Types};
 use foldhash::fast::FixedState;
@@ -84,6 +84,12 @@ impl Kernel {
         self.own_root = base.map_or(self.page_tables.root.0, |base: u64| {
             base.wrapping_add(self.top_table - IMAGE.start)
         });
+    }
+
+    /// Keeps its symbols and types in the pool. They are the same in each boot of one build.
+    pub fn share(&mut self, pool: Pool<'_>) {
+        self.symbols.share(pool);
+        self.types.iter_mut().for_each(|types| types.rehouse(pool));
     }
 
     fn canary(&self) -> Option<VirtAddr> {

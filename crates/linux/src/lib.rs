@@ -21,6 +21,7 @@ mod look;
 mod maple;
 mod modules;
 mod net_namespaces;
+mod nodes;
 mod operations;
 mod sockets;
 mod spaces;

@@ -59,7 +59,7 @@ impl<'a> AddressSpace<'a> {
     /// Reads bytes.
     pub fn read(&self, at: VirtAddr, into: &mut [u8]) -> Result<(), ReadError> {
         self.copied.set(self.copied.get() + into.len() as u64);
-        self.read_with(|at| self.translate(at), at, into)
+        read_runs(|at| self.translate(at), at, into, |at, part| self.view.read(at, part))
     }
 
     /// Does a job, and adds to `total` the bytes that it asks of [`Self::read`].
@@ -73,7 +73,8 @@ impl<'a> AddressSpace<'a> {
     /// Reads bytes that are read time and again, which makes it worth faulting their pages in.
     pub fn read_often(&self, mut at: VirtAddr, mut into: &mut [u8]) -> Result<(), ReadError> {
         if !self.view.is_mapped() {
-            return self.read(at, into);
+            let copy = |at, part: &mut [u8]| self.view.memory.read_often(at, part);
+            return read_runs(|at| self.translate(at), at, into, copy);
         }
         let in_page = |at: VirtAddr, left: usize| left.min((PAGE_SIZE - at.page_offset()) as usize);
         let mut window = self.window(at, in_page(at, into.len()) as u64);
@@ -100,27 +101,8 @@ impl<'a> AddressSpace<'a> {
         at: VirtAddr,
         into: &mut [u8],
     ) -> Result<(), ReadError> {
-        self.read_with(|at| tables.region(&self.view, at)?.translate(&self.view, at), at, into)
-    }
-
-    /// Reads each run of pages that are physically adjacent in one go.
-    fn read_with(
-        &self,
-        translate: impl Fn(VirtAddr) -> Result<PhysAddr, ReadError>,
-        mut at: VirtAddr,
-        mut into: &mut [u8],
-    ) -> Result<(), ReadError> {
-        while !into.is_empty() {
-            let start = translate(at)?;
-            let mut run = PAGE_SIZE - at.page_offset();
-            while run < into.len() as u64 && translate(at + run)? == start + run {
-                run += PAGE_SIZE;
-            }
-            let (part, rest) = into.split_at_mut(into.len().min(run as usize));
-            self.view.read(start, part)?;
-            (at, into) = (at + run, rest);
-        }
-        Ok(())
+        let translate = |at| tables.region(&self.view, at)?.translate(&self.view, at);
+        read_runs(translate, at, into, |at, part| self.view.read(at, part))
     }
 
     /// As many of these bytes as can be loaded from, which may be none.
@@ -160,4 +142,24 @@ impl<'a> AddressSpace<'a> {
         }
         Ok(region)
     }
+}
+
+/// Reads each run of pages that are physically adjacent in one go.
+fn read_runs(
+    translate: impl Fn(VirtAddr) -> Result<PhysAddr, ReadError>,
+    mut at: VirtAddr,
+    mut into: &mut [u8],
+    copy: impl Fn(PhysAddr, &mut [u8]) -> Result<(), ReadError>,
+) -> Result<(), ReadError> {
+    while !into.is_empty() {
+        let start = translate(at)?;
+        let mut run = PAGE_SIZE - at.page_offset();
+        while run < into.len() as u64 && translate(at + run)? == start + run {
+            run += PAGE_SIZE;
+        }
+        let (part, rest) = into.split_at_mut(into.len().min(run as usize));
+        copy(start, part)?;
+        (at, into) = (at + run, rest);
+    }
+    Ok(())
 }

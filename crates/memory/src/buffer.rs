@@ -28,6 +28,22 @@ impl Buffer {
         let _ = pages.advise_range(Advice::PopulateWrite, 0, len);
         Self { pages, len }
     }
+
+    /// Moves to the pool's copy of these bytes, if it gives one.
+    pub fn share(&mut self, pool: Pool<'_>) {
+        if let Some(shared) = pool(self) {
+            *self = shared;
+        }
+    }
+}
+
+/// Gives the same bytes in memory that other readers of them use too.
+pub type Pool<'a> = &'a dyn Fn(&[u8]) -> Option<Buffer>;
+
+impl From<MmapMut> for Buffer {
+    fn from(pages: MmapMut) -> Self {
+        Self { len: pages.len(), pages }
+    }
 }
 
 impl Deref for Buffer {

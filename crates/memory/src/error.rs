@@ -1,7 +1,9 @@
+use serde::{Deserialize, Serialize};
+
 use crate::{PhysAddr, VirtAddr};
 
 /// Why some bytes could not be read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum ReadError {
     /// The page tables map nothing at this address.
     #[error("nothing is mapped at {0}")]
@@ -12,6 +14,6 @@ pub enum ReadError {
 }
 
 /// The source can no longer be read, and what was last read from it means nothing.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{0}")]
 pub struct SourceLost(pub String);

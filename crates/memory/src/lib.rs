@@ -18,7 +18,7 @@ pub mod x86_64;
 
 pub use address::{PAGE_SIZE, PhysAddr, VirtAddr};
 pub use address_space::AddressSpace;
-pub use buffer::Buffer;
+pub use buffer::{Buffer, Pool};
 pub use chunk::{CHUNK_SIZE, Chunk, PageSet, Word};
 pub use error::{ReadError, SourceLost};
 pub use page::{Hold, Page};

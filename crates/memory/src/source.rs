@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::x86_64::Vcpu;
 use crate::{Chunk, Page, PhysAddr, ReadError, SourceLost};
 
@@ -99,6 +101,11 @@ pub trait PhysicalMemory: Send {
     /// Copies bytes out, of any length.
     fn read(&self, at: PhysAddr, into: &mut [u8]) -> Result<(), ReadError>;
 
+    /// The same, for bytes that are read time and again.
+    fn read_often(&self, at: PhysAddr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.read(at, into)
+    }
+
     /// The fast way to make many small reads.
     fn access(&self) -> Access<'_>;
 
@@ -179,7 +186,7 @@ pub trait BulkMemory: Send {
 }
 
 /// Why a hypervisor does not do what was asked.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Refusal {
     /// What went wrong.
     pub cause: String,
@@ -199,6 +206,9 @@ pub trait Pause: Send {
     /// Pauses the guest. One that does not run is left as it is, and gives nothing.
     fn pause(&self) -> Result<Option<Box<dyn Paused>>, Refusal>;
 
+    /// Pauses the guest until somebody resumes it.
+    fn impose(&self) -> Result<(), Refusal>;
+
     /// Ends a pause that another program has left behind.
     fn lift(&self) -> Result<(), Refusal>;
 }
@@ -210,7 +220,7 @@ pub trait Paused {
 }
 
 /// Some bytes within one page.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {
     /// The first of them.
     pub at: PhysAddr,
@@ -236,7 +246,7 @@ pub trait CpuClocks: Send {
 }
 
 /// Time on the host's processors, since the guest was created.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuTime {
     /// The vCPU's index, or `None` for all of them together.
     pub vcpu: Option<u32>,
@@ -252,7 +262,7 @@ pub trait RunState: Send {
 }
 
 /// What a guest is doing. A source may not be able to tell all of these apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Run {
     /// It has yet to run its first instruction.
     Unstarted,

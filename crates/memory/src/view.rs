@@ -14,7 +14,7 @@ const SMALL_READ: usize = 512;
 
 /// Serves the reads of one job. What it caches dies with it: for fresh bytes, make another.
 pub struct View<'a> {
-    memory: &'a dyn PhysicalMemory,
+    pub(crate) memory: &'a dyn PhysicalMemory,
     path: Path<'a>,
     chunks: ChunkCache<'a>,
 }

@@ -31,7 +31,7 @@ const CR4_FIVE_LEVELS: u64 = 1 << 12;
 pub(crate) const REGION_SIZE: u64 = CHUNK_SIZE;
 
 /// The state of one vCPU. What its source does not give is `None`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Vcpu {
     /// The hypervisor's number for it, from 0.
     pub index: u32,

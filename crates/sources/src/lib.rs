@@ -6,11 +6,14 @@
 mod error;
 mod guardian;
 mod image;
+mod loan;
 mod meter;
 mod qemu;
 mod ram;
+mod scout;
 mod target;
 mod traps;
+mod wire;
 mod xen;
 
 use std::path::PathBuf;
@@ -19,10 +22,13 @@ use exoscope_memory::Source;
 
 pub use error::{OpenError, OpenErrorKind};
 pub use image::{Context, Plan};
+pub use loan::{Borrower, Lender, Lent};
 pub use meter::pages_mapped;
 pub use qemu::{Kind, Stub, StubDoor};
+pub use scout::{Machine, Scout};
 pub use target::{Vm, open, vms};
 pub use traps::{Door, Waker};
+pub use wire::{SharedPages, Wire};
 pub use xen::{
     Abilities, Action, Answer, Cause, Claimed, Frame, Lookout, MAX_READ, Monitor, MonitorDoor,
     Request, Rights, View, Violation, XenHost, xen_host,
@@ -36,9 +42,16 @@ pub struct Opened {
     pub door: Option<Door>,
     /// The file that was opened, until its writer has been looked for.
     file: Option<PathBuf>,
+    /// Its RAM, if all of that is in files.
+    files: Option<ram::RamFiles>,
 }
 
 impl Opened {
+    /// The process that runs it, if that is a QEMU.
+    pub fn pid(&self) -> Option<i32> {
+        if let Some(Door::Qemu(door)) = &self.door { Some(door.pid) } else { None }
+    }
+
     /// Makes a file a live source if it is the RAM of a running guest, which may be booting or may
     /// go away. This reads the host's whole list of processes, so it is left to those who need it.
     pub fn find_writer(&mut self) {

@@ -165,6 +165,15 @@ impl Btf {
         Ok(Self { bytes: Box::new(owned), strings, starts, named })
     }
 
+    pub fn rehouse<B>(&mut self, copy: impl FnOnce(&[u8]) -> Option<B>)
+    where
+        B: Deref<Target = [u8]> + Send + 'static,
+    {
+        if let Some(copy) = copy(&self.bytes) {
+            self.bytes = Box::new(copy);
+        }
+    }
+
     pub fn record(&self, id: u32) -> Option<Record<'_>> {
         Record::at(&self.bytes[*self.starts.get(id.checked_sub(1)? as usize)? as usize..])
     }

@@ -73,6 +73,14 @@ pub struct Array<'a> {
 }
 
 impl Types {
+    /// Moves to another copy of the same bytes, if `copy` gives one.
+    pub fn rehouse<B>(&mut self, copy: impl FnOnce(&[u8]) -> Option<B>)
+    where
+        B: Deref<Target = [u8]> + Send + 'static,
+    {
+        self.btf.rehouse(copy);
+    }
+
     /// Indexes a kernel's `.BTF` section.
     pub fn from_btf(bytes: impl Deref<Target = [u8]> + Send + 'static) -> Result<Self, BtfError> {
         let btf = Btf::parse(bytes)?;

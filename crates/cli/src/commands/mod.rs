@@ -1,12 +1,14 @@
 //! A file for each command.
 
 pub mod check;
+pub mod config;
 pub mod dmesg;
 pub mod doctor;
 pub mod dump;
 pub mod extract;
 pub mod files;
 pub mod guard;
+pub mod history;
 pub mod hooks;
 pub mod info;
 pub mod maps;
@@ -14,11 +16,15 @@ pub mod modules;
 pub mod overhead;
 pub mod ps;
 pub mod scan;
+pub mod service;
 pub mod sockets;
+pub mod top;
 pub mod trace;
 pub mod vms;
 pub mod watch;
 pub mod xentrace;
+
+use std::path::Path;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
@@ -36,6 +42,17 @@ pub fn completions(shell: Shell) -> Result<Status, Failure> {
     clap_complete::generate(shell, &mut Args::command(), "exoscope", &mut script);
     output::print(&String::from_utf8_lossy(&script))?;
     Ok(Status::Success)
+}
+
+pub fn manual(folder: &Path) -> Result<Status, Failure> {
+    let command = Args::command().disable_help_subcommand(true);
+    clap_mangen::generate_to(command, folder).map(|()| Status::Success).map_err(|error| {
+        let folder = output::escaped(&folder.to_string_lossy());
+        Failure::new(
+            format!("cannot write to \"{folder}\": {error}"),
+            "give a folder of your own that exists",
+        )
+    })
 }
 
 /// This host's guests, and why Xen's are left out if they are. That is an error if none is left.

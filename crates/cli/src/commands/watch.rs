@@ -10,6 +10,10 @@ use crate::output::{self, Format};
 use crate::stop::{self, STOP};
 
 pub fn run(args: &args::Watch, format: Format) -> Result<Status, Failure> {
+    // Breakpoints need the rights that the service's workers give up.
+    if args.config.is_some() || args.budget.is_some() || args.targets.is_empty() && !args.exact {
+        return super::service::run(args, format);
+    }
     let mut options = WatchOptions::default();
     options.interval = args.interval.unwrap_or(options.interval);
     options.boot_timeout = args.boot_timeout.unwrap_or(options.boot_timeout);

@@ -1,6 +1,5 @@
 //! JSON Lines. Scripts depend on these fields: add to them, and never rename or remove one.
 
-use std::fmt::Write;
 use std::io;
 use std::time::SystemTime;
 
@@ -20,20 +19,8 @@ pub fn print(rows: impl IntoIterator<Item = Value>) -> io::Result<()> {
     Ok(())
 }
 
-/// JSON allows C1 controls and bidirectional marks in a string as they are, but a terminal obeys
-/// them. So all that is not printable ASCII is escaped.
 pub fn line(row: &Value) -> String {
-    let mut line = String::new();
-    for character in row.to_string().chars() {
-        if character < '\x7f' {
-            line.push(character);
-        } else {
-            for unit in character.encode_utf16(&mut [0; 2]) {
-                let _ = write!(line, "\\u{unit:04x}");
-            }
-        }
-    }
-    line + "\n"
+    exoscope_service::json_line(row) + "\n"
 }
 
 /// Adds the members of `more` to the object `base`.

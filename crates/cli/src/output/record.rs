@@ -2,8 +2,10 @@
 
 use std::time::SystemTime;
 
+use anstream::adapter::strip_str;
 use anstyle::Style;
 use exoscope::{Call, Counts, Event, Finding, Hook, Process, Setup, Unscanned};
+use exoscope_service::{Record, Worded, tame};
 use serde_json::{Value, json};
 
 use super::diagnostics::{BOLD, RED, YELLOW};
@@ -20,7 +22,6 @@ pub struct Recorder {
 /// An event in both of its forms.
 struct Rendered {
     kind: &'static str,
-    style: Style,
     fields: Value,
     words: String,
 }
@@ -49,27 +50,22 @@ impl Recorder {
             Format::Json => (call::fields(call), String::new()),
             Format::Table => (Value::Null, call::words(call)),
         };
-        self.write_at(call.time, Rendered { kind: "call", style: Style::new(), fields, words })
+        self.write_at(call.time, Rendered { kind: "call", fields, words })
     }
 
     pub fn dropped(&self, count: u64, things: &str) -> String {
         let words = format!("{count} {things}, since the output was not read fast enough");
-        self.write(Rendered {
-            kind: "dropped",
-            style: YELLOW,
-            fields: json!({"count": count}),
-            words,
-        })
+        self.write(Rendered { kind: "dropped", fields: json!({"count": count}), words })
     }
 
     pub fn unscanned(&self, unscanned: &Unscanned) -> String {
         let (fields, words) = guard::unscanned(unscanned);
-        self.write(Rendered { kind: "unscanned", style: YELLOW, fields, words })
+        self.write(Rendered { kind: "unscanned", fields, words })
     }
 
     pub fn totals(&self, counts: &Counts) -> String {
         let (fields, words) = guard::totals(counts);
-        self.write(Rendered { kind: "totals", style: Style::new(), fields, words })
+        self.write(Rendered { kind: "totals", fields, words })
     }
 
     /// The line that ends a watch which was stopped.
@@ -81,16 +77,10 @@ impl Recorder {
         self.write_at(SystemTime::now(), rendered)
     }
 
-    fn write_at(
-        &self,
-        now: SystemTime,
-        Rendered { kind, style, fields, words }: Rendered,
-    ) -> String {
+    fn write_at(&self, now: SystemTime, Rendered { kind, fields, words }: Rendered) -> String {
         if self.format == Format::Table {
             let time = units::timestamp(now).unwrap_or_default();
-            let line =
-                format!("{time:.3}  {}  {style}{kind:<13}{style:#}  {words}", escaped(&self.vm));
-            return format!("{}\n", line.trim_end());
+            return table_line(&format!("{time:.3}"), &self.vm, kind, &words);
         }
         let mut record =
             json!({"kind": kind, "time": json::time(now), "host": self.host, "vm": self.vm});
@@ -101,12 +91,39 @@ impl Recorder {
     }
 }
 
+/// The line for a record of the service's.
+pub fn of_service(record: &Record, format: Format) -> String {
+    if format == Format::Json {
+        return record.json() + "\n";
+    }
+    let subject =
+        Some(record.text("vm")).filter(|vm| !vm.is_empty()).unwrap_or(record.text("host"));
+    table_line(&tame(record.text("time")), subject, &tame(record.kind()), &record.words)
+}
+
+/// An event as a worker of the service's reports it.
+pub fn worded(event: &Event) -> Option<Worded> {
+    render(event)
+        .map(|Rendered { kind, fields, words }| (kind, fields, strip_str(&words).to_string()))
+}
+
+fn table_line(time: &str, vm: &str, kind: &str, words: &str) -> String {
+    let style = match kind {
+        "attached" => BOLD,
+        "finding" | "crashed" | "uncovered" => RED,
+        "paused" | "rebooted" | "saved" | "detached" | "dropped" | "unscanned" | "behind"
+        | "warning" => YELLOW,
+        _ => Style::new(),
+    };
+    let line = format!("{time}  {}  {style}{kind:<13}{style:#}  {words}", escaped(vm));
+    format!("{}\n", line.trim_end())
+}
+
 fn render(event: &Event) -> Option<Rendered> {
-    let plain = |kind, fields, words| Rendered { kind, style: Style::new(), fields, words };
+    let plain = |kind, fields, words| Rendered { kind, fields, words };
     Some(match event {
         Event::Attached { kernel, processes, modules, .. } => Rendered {
             kind: "attached",
-            style: BOLD,
             fields: json!({"kernel": json::text(kernel), "processes": processes, "modules": modules}),
             words: format!("Linux {kernel}, {processes} processes, {modules} modules"),
         },
@@ -128,7 +145,6 @@ fn render(event: &Event) -> Option<Rendered> {
         Event::HookDetach(hook) => plain("hook-detach", json::hook(hook), describe_hook(hook)),
         Event::Finding(finding) => Rendered {
             kind: "finding",
-            style: RED,
             fields: json::finding(finding),
             words: format!(
                 "{RED}{} ({}){RED:#}: {}\n    evidence: {}\n    id {}, technique {}{}",
@@ -148,25 +164,19 @@ fn render(event: &Event) -> Option<Rendered> {
         ),
         Event::Paused { reason, .. } => with_reason("paused", reason),
         Event::Resumed => plain("resumed", json!({}), String::new()),
-        Event::Rebooted => Rendered {
-            style: YELLOW,
-            ..plain("rebooted", json!({}), "waiting for the next kernel".into())
-        },
-        Event::Saved => Rendered {
-            style: YELLOW,
-            ..plain("saved", json!({}), "or moved to another host; waiting for its return".into())
-        },
-        Event::Restored => plain("restored", json!({}), String::new()),
-        Event::Crashed => {
-            Rendered { style: RED, ..plain("crashed", json!({}), "waiting for its restart".into()) }
+        Event::Rebooted => plain("rebooted", json!({}), "waiting for the next kernel".into()),
+        Event::Saved => {
+            plain("saved", json!({}), "or moved to another host; waiting for its return".into())
         }
+        Event::Restored => plain("restored", json!({}), String::new()),
+        Event::Crashed => plain("crashed", json!({}), "waiting for its restart".into()),
         Event::Detached { reason, .. } => with_reason("detached", reason),
         _ => return None,
     })
 }
 
 fn with_reason(kind: &'static str, reason: &str) -> Rendered {
-    Rendered { kind, style: YELLOW, fields: json!({"reason": reason}), words: reason.to_owned() }
+    Rendered { kind, fields: json!({"reason": reason}), words: reason.to_owned() }
 }
 
 fn describe(process: &Process) -> String {

@@ -15,7 +15,7 @@ const INSIDE: &str = "EXOSCOPE_TEST_IN_NAMESPACE";
 const UUID: &str = "8f1d0c4e-52aa-4b7e-9d35-6c0a7be1f002";
 
 /// Runs the calling test again inside the namespace, where it runs `test`.
-fn alone(test: impl FnOnce() -> Result) -> Result {
+pub fn alone(test: impl FnOnce() -> Result) -> Result {
     if std::env::var_os(INSIDE).is_some() {
         return test();
     }
@@ -41,9 +41,15 @@ fn alone(test: impl FnOnce() -> Result) -> Result {
             format!("--setgid={}", getgid().as_raw()),
         ]);
     }
-    again.arg(std::env::current_exe()?).args(["--exact", std::thread::current().name().unwrap()]);
+    again.arg(std::env::current_exe()?).args([
+        "--exact",
+        "--include-ignored",
+        "--nocapture",
+        std::thread::current().name().unwrap(),
+    ]);
     let outcome = Outcome::of(again.env(INSIDE, "1"));
     assert!(outcome.stdout.contains(" 1 passed;"), "{}{}", outcome.stdout, outcome.stderr);
+    print!("{}", outcome.stdout);
     Ok(())
 }
 
@@ -56,7 +62,8 @@ fn guests_are_discovered_under_each_of_their_names() -> Result {
     alone(|| {
         assert_eq!(bare("vms --json").clean_rows().len(), 0);
         assert_eq!(bare("doctor --json").clean_rows().last().unwrap()["ok"], false);
-        bare("watch").assert_error("no guest");
+        let waited = bare("watch --duration 0");
+        assert!(waited.status == Some(0) && waited.stderr.contains("no guest runs"), "{waited:?}");
 
         // The options by which libvirt's guests are known.
         let folder = tempfile::tempdir()?;

@@ -17,6 +17,7 @@ mod oracle;
 mod overhead;
 mod reboots;
 mod scan;
+mod service;
 mod sources;
 mod storm;
 mod support;

@@ -178,6 +178,10 @@ impl Watching {
         Ok(watching)
     }
 
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&self, signal: Signal) -> Result {
         Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }

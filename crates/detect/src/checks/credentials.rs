@@ -8,6 +8,7 @@ use exoscope_memory::VirtAddr;
 use foldhash::{HashMap, HashSet};
 
 use super::{Check, Observation, gaps};
+use crate::archive::{Notebook, restore_task, store_task};
 use crate::{CheckName, Finding};
 
 const CAP_SETUID: u64 = 1 << 7;
@@ -31,6 +32,27 @@ struct History {
 struct Fault(&'static str, String, String);
 
 impl Check for TaskCredentials {
+    fn save(&self, notebook: &Notebook) {
+        let stored = self.histories.iter().filter_map(|(task, history)| {
+            let Credentials { uids, fsuid, capabilities, inheritable, is_global, account } =
+                history.settled?;
+            Some((store_task(task), uids, fsuid, capabilities, inheritable, is_global, account))
+        });
+        notebook.write(CheckName::Credentials.as_str(), &Vec::from_iter(stored));
+    }
+
+    fn restore(&mut self, _: &Look<'_>, notebook: &Notebook) {
+        let stored: Vec<_> = notebook.read(CheckName::Credentials.as_str()).unwrap_or_default();
+        for (task, uids, fsuid, capabilities, inheritable, is_global, account) in stored {
+            let settled =
+                Credentials { uids, fsuid, capabilities, inheritable, is_global, account };
+            self.histories.insert(
+                restore_task(task),
+                History { last: (settled, true), settled: Some(settled) },
+            );
+        }
+    }
+
     fn take_baseline(&mut self, look: &Look<'_>) {
         for _ in 0..2 {
             let _ = self.run(look);

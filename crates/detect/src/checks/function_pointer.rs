@@ -9,6 +9,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::places::Places;
 use super::{Check, Observation, gaps, left_out};
+use crate::archive::Notebook;
 use crate::{CheckName, Finding};
 
 /// A sysctl sets this member in Linux 5.10.
@@ -27,6 +28,14 @@ pub(super) struct FunctionPointers {
 }
 
 impl Check for FunctionPointers {
+    fn save(&self, notebook: &Notebook) {
+        notebook.write(CheckName::FunctionPointer.as_str(), &self.baseline);
+    }
+
+    fn restore(&mut self, _: &Look<'_>, notebook: &Notebook) {
+        self.baseline = notebook.read(CheckName::FunctionPointer.as_str()).unwrap_or_default();
+    }
+
     fn take_baseline(&mut self, look: &Look<'_>) {
         let _ = self.run(look);
     }

@@ -5,6 +5,7 @@ use exoscope_memory::VirtAddr;
 use foldhash::HashSet;
 
 use super::{Check, Observation, gaps, left_out, series};
+use crate::archive::Notebook;
 use crate::{CheckName, Finding};
 
 #[derive(Default)]
@@ -14,6 +15,23 @@ pub(super) struct HiddenModule {
 }
 
 impl Check for HiddenModule {
+    fn save(&self, notebook: &Notebook) {
+        let stored = |module: &Module| (module.address, module.base);
+        notebook.write(
+            CheckName::HiddenModule.as_str(),
+            &Vec::from_iter(self.known.iter().map(stored)),
+        );
+    }
+
+    fn restore(&mut self, look: &Look<'_>, notebook: &Notebook) {
+        let stored: Vec<(u64, u64)> =
+            notebook.read(CheckName::HiddenModule.as_str()).unwrap_or_default();
+        let read = |(address, base)| {
+            look.modules().ok()?.read(VirtAddr(address)).ok().filter(|module| module.base == base)
+        };
+        self.known = stored.into_iter().filter_map(read).collect();
+    }
+
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
         let modules = look.modules()?;
         let mut census = modules.census();

@@ -4,6 +4,7 @@ use exoscope_linux::{Look, ProcessTable, Sighting, TaskId, Tasks, Unreadable};
 use foldhash::HashSet;
 
 use super::{Check, Observation, gaps, series};
+use crate::archive::{Notebook, restore_task, store_task};
 use crate::{CheckName, Finding};
 
 #[derive(Default)]
@@ -16,6 +17,16 @@ pub(super) struct HiddenProcess {
 }
 
 impl Check for HiddenProcess {
+    fn save(&self, notebook: &Notebook) {
+        let real = self.known.iter().filter(|task| !self.glimpsed.contains(&task.process()));
+        notebook.write(CheckName::HiddenProcess.as_str(), &Vec::from_iter(real.map(store_task)));
+    }
+
+    fn restore(&mut self, _: &Look<'_>, notebook: &Notebook) {
+        let stored: Option<Vec<_>> = notebook.read(CheckName::HiddenProcess.as_str());
+        self.known = stored.into_iter().flatten().map(restore_task).collect();
+    }
+
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
         let tasks = look.tasks()?;
         let mut census = tasks.census()?;

@@ -20,7 +20,7 @@ mod unowned_code;
 mod user;
 
 use std::fmt::Display;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use exoscope_linux::{
     Damage, Kernel, Look, LookError, Missing, Reference, Unreadable, WrongKernel,
@@ -29,6 +29,7 @@ use exoscope_memory::{ReadPlan, Source};
 
 pub(crate) use self::runner::Runner;
 pub use self::tracing_hook::hooks;
+use crate::archive::Notebook;
 use crate::{CheckName, CheckOptions, Event, Finding};
 
 pub(crate) fn all(setup: &Setup) -> Vec<Runner> {
@@ -58,6 +59,7 @@ pub(crate) struct Setup {
     pub reference: Option<Reference>,
     /// Whether it may read registers where that pauses a vCPU.
     pub may_pause: bool,
+    pub notebook: Option<Notebook>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,6 +88,20 @@ trait Check: Send {
 
     /// Notes how things stand, before a watch says that it has attached.
     fn take_baseline(&mut self, _: &Look<'_>) {}
+
+    /// Writes down what a fresh look could not tell it again.
+    fn save(&self, _: &Notebook) {}
+
+    /// Takes that up, before its baseline.
+    fn restore(&mut self, _: &Look<'_>, _: &Notebook) {}
+
+    /// Changes the time in which it covers its ground, if it spreads its work by itself.
+    fn set_period(&mut self, _: Duration) {}
+
+    /// When it saw the part that it has left alone for longest, if that was before its last look.
+    fn oldest_sight(&self) -> Option<Instant> {
+        None
+    }
 
     /// Asks the hypervisor for what the next look needs.
     fn ask(&mut self, _: &Source, _: &Kernel) -> Result<(), Missing> {
@@ -120,7 +136,7 @@ pub fn availability(
     source: &Source,
     kernel: &Kernel,
 ) -> Result<Vec<(CheckName, Option<Missing>)>, LookError> {
-    all(&Setup { purpose: Purpose::Probe, reference: None, may_pause: false })
+    all(&Setup { purpose: Purpose::Probe, reference: None, may_pause: false, notebook: None })
         .into_iter()
         .map(|mut runner| Ok((runner.name, runner.observe(source, kernel)?.err())))
         .collect()
@@ -136,9 +152,31 @@ pub(crate) fn fit_file(
     kernel.look(source, &mut ReadPlan::default(), fit)
 }
 
-/// A time near this one, which a guest cannot predict.
-pub(crate) fn around(period: Duration) -> Duration {
-    period.mul_f64(0.93 + 0.14 * fastrand::f64())
+/// A moment that is about one period after another, and that a guest cannot predict. It moves with
+/// the period.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn {
+    pub after: Instant,
+    periods: f64,
+}
+
+impl Turn {
+    pub fn next(now: Instant) -> Self {
+        Self { after: now, periods: 0.93 + 0.14 * fastrand::f64() }
+    }
+
+    /// One at any time in the coming period.
+    pub fn scattered(now: Instant) -> Self {
+        Self { after: now, periods: fastrand::f64() }
+    }
+
+    pub fn at_once(self) -> Self {
+        Self { periods: 0.0, ..self }
+    }
+
+    pub fn due(self, period: Duration) -> Instant {
+        self.after + Duration::from_nanos((period.as_nanos() as u64 as f64 * self.periods) as u64)
+    }
 }
 
 fn left_out(missing: &[(impl Display, Missing)]) -> Vec<String> {

@@ -1,7 +1,10 @@
+use std::time::{Duration, Instant};
+
 use exoscope_linux::{Kernel, LookError, Missing, Unreadable};
 use exoscope_memory::{ReadPlan, Source};
 
 use super::{Check, Observation, Pace};
+use crate::archive::Notebook;
 use crate::{CheckName, Event};
 
 /// A check, with the plan of its reads.
@@ -20,8 +23,28 @@ impl Runner {
         Self { name, check: Box::new(check), plan: ReadPlan::default() }
     }
 
-    pub fn take_baseline(&mut self, source: &Source, kernel: &Kernel) -> Result<(), LookError> {
-        kernel.look(source, &mut self.plan, |look| self.check.take_baseline(look))
+    pub fn take_baseline(
+        &mut self,
+        source: &Source,
+        kernel: &Kernel,
+        notebook: Option<&Notebook>,
+    ) -> Result<(), LookError> {
+        kernel.look(source, &mut self.plan, |look| {
+            notebook.inspect(|notebook| self.check.restore(look, notebook));
+            self.check.take_baseline(look);
+        })
+    }
+
+    pub fn save(&self, notebook: &Notebook) {
+        self.check.save(notebook);
+    }
+
+    pub fn set_period(&mut self, period: Duration) {
+        self.check.set_period(period);
+    }
+
+    pub fn oldest_sight(&self) -> Option<Instant> {
+        self.check.oldest_sight()
     }
 
     /// Takes a fresh look. The inner error is what this guest lacks for the check.

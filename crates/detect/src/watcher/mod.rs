@@ -10,16 +10,18 @@ mod schedule;
 mod session;
 mod waiting;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use exoscope_linux::{AttachError, Kernel, LookError, Missing, Unreadable, WrongKernel};
+use exoscope_linux::{AttachError, Kernel, LookError, Missing, Process, Unreadable, WrongKernel};
 use exoscope_memory::{Run, Source, SourceLost};
 
 use self::away::{Away, Return, SHUT_DOWN};
 pub use self::exact::Feed;
+pub use self::schedule::{FASTEST_PERIOD, Progress};
 use self::session::Session;
 use self::waiting::Waiting;
-use crate::{CheckOptions, Event};
+use crate::{Archive, CheckName, CheckOptions, Event};
 
 /// Why a guest cannot be watched.
 #[derive(Debug, thiserror::Error)]
@@ -68,7 +70,13 @@ pub struct Watcher {
     interval: Duration,
     options: CheckOptions,
     feed: Option<Feed>,
+    /// Where its baselines are kept, if not in its own memory.
+    pub archive: Option<Arc<dyn Archive>>,
+    /// Whether it may search all RAM for a kernel.
+    pub may_scan: bool,
     has_attached: bool,
+    /// Whether the shelved boot waits only for its kernel to be found in a fresh source.
+    is_reopening: bool,
     state: State,
     /// The boot whose machine has ended, until it is known whether it goes on.
     shelved: Option<Box<Session>>,
@@ -90,7 +98,18 @@ impl Watcher {
         options: CheckOptions,
     ) -> Self {
         let state = State::Waiting(Waiting::first(patience));
-        Self { source, interval, options, feed: None, has_attached: false, state, shelved: None }
+        Self {
+            source,
+            interval,
+            options,
+            feed: None,
+            archive: None,
+            may_scan: true,
+            has_attached: false,
+            is_reopening: false,
+            state,
+            shelved: None,
+        }
     }
 
     /// Has execs, exits and module loads come from breakpoints, for as long as there is a feed.
@@ -101,6 +120,60 @@ impl Watcher {
     /// What it reads now.
     pub fn source(&self) -> &Source {
         &self.source
+    }
+
+    /// Goes on with the same machine, opened anew.
+    pub fn replace_source(&mut self, source: Source) {
+        self.source = source;
+        self.state = match std::mem::replace(&mut self.state, State::Ended) {
+            State::Watching(session) => {
+                (self.shelved, self.is_reopening) = (Some(session), true);
+                State::Waiting(Waiting::after_reboot())
+            }
+            other => other,
+        };
+    }
+
+    /// Whether memory has been plugged in or out since this was last asked.
+    pub fn take_resized(&mut self) -> bool {
+        let State::Watching(session) = &mut self.state else { return false };
+        std::mem::take(&mut session.is_resized)
+    }
+
+    /// Sets the time between the runs of each check, for this boot.
+    pub fn set_periods(&mut self, period: impl Fn(CheckName) -> Duration) {
+        if let State::Watching(session) = &mut self.state {
+            session.schedule.set_periods(period);
+        }
+    }
+
+    /// How far the checks have come, unless it waits for a kernel or a machine.
+    pub fn progress(&self) -> Option<Progress> {
+        self.session().map(|session| session.schedule.progress())
+    }
+
+    /// Whether its machine has ended, and it waits for the next.
+    pub fn is_away(&self) -> bool {
+        matches!(self.state, State::Away(_))
+    }
+
+    /// How many processes it knows of.
+    pub fn process_count(&self) -> usize {
+        self.session().map_or(0, Session::process_count)
+    }
+
+    /// The newest of those as they are now, by pid.
+    pub fn processes(&self, limit: usize) -> Vec<Process> {
+        self.session().map(|session| session.processes(&self.source, limit)).unwrap_or_default()
+    }
+
+    /// Brings its archive up to date.
+    pub fn save(&self) {
+        self.session().inspect(|session| session.save());
+    }
+
+    fn session(&self) -> Option<&Session> {
+        if let State::Watching(session) = &self.state { Some(session) } else { None }
     }
 
     /// Gives no more events.
@@ -136,7 +209,7 @@ impl Watcher {
     fn advance(&mut self, events: &mut Vec<Event>) -> Result<(), Interruption> {
         match &mut self.state {
             State::Waiting(waiting) => {
-                if let Some(kernel) = waiting.poll(&self.source, events)? {
+                if let Some(kernel) = waiting.poll(&self.source, self.may_scan, events)? {
                     self.state = State::Watching(self.take_up(kernel, events)?);
                 }
             }
@@ -180,14 +253,17 @@ impl Watcher {
     /// Goes on with the boot that was saved if this kernel is that one, and otherwise starts afresh.
     fn take_up(
         &mut self,
-        kernel: Kernel,
+        mut kernel: Kernel,
         events: &mut Vec<Event>,
     ) -> Result<Box<Session>, Interruption> {
-        let source = &self.source;
+        if let Some(archive) = &self.archive {
+            kernel.share(&|bytes| archive.share(bytes));
+        }
+        let (source, was_away) = (&self.source, !std::mem::take(&mut self.is_reopening));
         if let Some(session) =
             self.shelved.take_if(|session| session.is_continued_by(source, &kernel))
         {
-            events.push(Event::Restored);
+            events.extend(was_away.then_some(Event::Restored));
             return Ok(session.resume(kernel));
         }
         self.close_shelved(events);
@@ -196,6 +272,7 @@ impl Watcher {
             kernel,
             self.interval,
             &self.options,
+            self.archive.clone(),
             !self.has_attached,
             events,
         )?;

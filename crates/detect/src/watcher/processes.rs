@@ -58,6 +58,20 @@ impl ProcessTracker {
         self.known.len()
     }
 
+    /// The newest of them, by pid.
+    pub fn describe(&self, tasks: &Tasks<'_, '_>, limit: usize) -> Vec<Process> {
+        let mut newest: Vec<TaskId> = self.known.values().map(|known| known.task).collect();
+        newest.sort_unstable_by_key(|task| std::cmp::Reverse(task.start_time));
+        newest.truncate(limit);
+        newest.sort_unstable_by_key(|task| task.pid);
+        let describe = |task| {
+            let (_, mut process) = tasks.describe(task).ok()??;
+            shorten(&mut process);
+            Some(process)
+        };
+        newest.into_iter().filter_map(describe).collect()
+    }
+
     /// Whether nothing is left to follow up.
     pub fn is_settled(&self) -> bool {
         self.settled.is_some()

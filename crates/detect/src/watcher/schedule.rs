@@ -5,23 +5,39 @@ use std::time::{Duration, Instant};
 use exoscope_linux::{Kernel, LookError, Reference};
 use exoscope_memory::Source;
 
-use crate::checks::{Pace, Purpose, Setup, around};
+use crate::archive::Notebook;
+use crate::checks::{Pace, Purpose, Setup, Turn};
 use crate::ledger::Moment;
 use crate::panel::Panel;
-use crate::{CheckOptions, Event};
+use crate::{CheckName, CheckOptions, Event};
 
-/// On average a check runs once in this many sweeps, or once in this time if that is sooner. With
-/// its scatter and its confirmation, that reports a change within two seconds.
 const SWEEPS_PER_RUN: u32 = 31;
-const LONGEST_PERIOD: Duration = Duration::from_millis(1550);
+/// Unless it is told otherwise, a check runs once in this time on average, or once in 31 sweeps if
+/// that is sooner. With its scatter and its confirmation, that reports a change within two seconds.
+pub const FASTEST_PERIOD: Duration = Duration::from_millis(1550);
 
 pub(super) struct Schedule {
-    period: Duration,
     panel: Panel,
-    /// Each check that is not skipped, and whether it can wait for the next round.
-    entries: Vec<(usize, bool)>,
-    /// Checks that run together find each other's reads in the processor's cache.
-    next_round: Option<Instant>,
+    /// Each check that is not skipped.
+    entries: Vec<Entry>,
+}
+
+struct Entry {
+    seat: usize,
+    period: Duration,
+    /// Nothing until its first look.
+    turn: Option<Turn>,
+    can_wait: bool,
+}
+
+/// How far the checks have come.
+pub struct Progress {
+    /// For each check, the time since which it has covered all its ground.
+    pub covered: Vec<(CheckName, Instant)>,
+    /// Whether something awaits further looks, which should come soon.
+    pub is_in_doubt: bool,
+    /// When the next check is due.
+    pub next_due: Option<Instant>,
 }
 
 impl Schedule {
@@ -32,18 +48,47 @@ impl Schedule {
         interval: Duration,
         options: &CheckOptions,
         reference: Option<Reference>,
+        notebook: Option<Notebook>,
     ) -> Result<Self, LookError> {
-        let period = interval.saturating_mul(SWEEPS_PER_RUN).min(LONGEST_PERIOD);
-        let setup =
-            Setup { purpose: Purpose::Watch(period), reference, may_pause: options.may_pause };
+        let period = interval.saturating_mul(SWEEPS_PER_RUN).min(FASTEST_PERIOD);
+        let setup = Setup {
+            purpose: Purpose::Watch(period),
+            reference,
+            may_pause: options.may_pause,
+            notebook,
+        };
         let mut panel = Panel::new(options, &setup);
         panel.take_baseline(source, kernel)?;
-        Ok(Self {
-            period,
-            entries: (0..panel.len()).map(|seat| (seat, false)).collect(),
-            panel,
-            next_round: None,
-        })
+        let entry = |seat| Entry { seat, period, turn: None, can_wait: false };
+        Ok(Self { entries: (0..panel.len()).map(entry).collect(), panel })
+    }
+
+    pub fn set_periods(&mut self, period: impl Fn(CheckName) -> Duration) {
+        for entry in &mut self.entries {
+            entry.period = period(self.panel.name(entry.seat));
+            self.panel.set_period(entry.seat, entry.period);
+        }
+    }
+
+    pub fn progress(&self) -> Progress {
+        let (panel, entries) = (&self.panel, || self.entries.iter());
+        let covered = |entry: &Entry| {
+            let since = panel.oldest_sight(entry.seat).or(entry.turn.map(|turn| turn.after));
+            Some((panel.name(entry.seat), since?))
+        };
+        let is_in_doubt = |&Entry { seat, turn, .. }: &Entry| {
+            turn.is_none() || panel.pace(seat) == Pace::Undecided || panel.awaits_looks(seat)
+        };
+        let waiting = entries().filter(|entry| entry.can_wait);
+        Progress {
+            covered: entries().filter_map(covered).collect(),
+            is_in_doubt: entries().any(is_in_doubt),
+            next_due: waiting.filter_map(|entry| Some(entry.turn?.due(entry.period))).min(),
+        }
+    }
+
+    pub fn save(&self, ticks: u64) {
+        self.panel.save(ticks);
     }
 
     pub fn run_due(
@@ -53,14 +98,16 @@ impl Schedule {
         moment: Moment,
         events: &mut Vec<Event>,
     ) -> Result<(), LookError> {
-        let (is_first, is_round) = (self.next_round.is_none(), self.next_round <= Some(moment.now));
-        if is_round {
-            self.next_round = Some(moment.now + around(self.period));
-        }
+        // Checks that run together stay together, and find each other's reads in the processor's cache.
+        let next = Turn::next(moment.now);
         let (panel, mut skipped) = (&mut self.panel, Vec::new());
-        for (seat, can_wait) in
-            self.entries.iter_mut().filter(|(_, can_wait)| is_round || !can_wait)
-        {
+        for Entry { seat, period, turn, can_wait } in &mut self.entries {
+            let is_first = turn.is_none();
+            if turn.is_none_or(|turn| turn.due(*period) <= moment.now) {
+                *turn = Some(next);
+            } else if *can_wait {
+                continue;
+            }
             let name = panel.name(*seat);
             match panel.look(*seat, source, kernel, moment, events)? {
                 Ok(shortfall) if is_first => {
@@ -77,11 +124,9 @@ impl Schedule {
                     skipped.push(*seat);
                 }
             }
-            *can_wait = panel.pace(*seat) == Pace::Periodic
-                && !panel.ledger(*seat).is_in_doubt()
-                && !panel.awaits_damage(*seat);
+            *can_wait = panel.pace(*seat) == Pace::Periodic && !panel.awaits_looks(*seat);
         }
-        self.entries.retain(|(seat, _)| !skipped.contains(seat));
+        self.entries.retain(|entry| !skipped.contains(&entry.seat));
         panel.release_folds(Some(moment.now), events);
         Ok(())
     }

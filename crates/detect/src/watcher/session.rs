@@ -1,8 +1,9 @@
 //! Watches one boot.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Happening, Kernel, Unreadable, doubt_of_life};
+use exoscope_linux::{Happening, Kernel, Process, Unreadable, doubt_of_life};
 use exoscope_memory::{ReadPlan, Source};
 
 use super::exact::{self, Feed};
@@ -12,9 +13,10 @@ use super::processes::ProcessTracker;
 use super::pulse::Pulse;
 use super::schedule::Schedule;
 use super::{Interruption, WatchError};
+use crate::archive::Notebook;
 use crate::checks::fit_file;
 use crate::ledger::Moment;
-use crate::{CheckOptions, Event};
+use crate::{Archive, CheckOptions, Event};
 
 pub(super) struct Session {
     kernel: Kernel,
@@ -26,7 +28,10 @@ pub(super) struct Session {
     lull: Lull,
     processes: ProcessTracker,
     modules: ModuleTracker,
-    schedule: Schedule,
+    pub schedule: Schedule,
+    online_pages: Option<u64>,
+    /// Whether memory has been plugged in or out since its source was opened.
+    pub is_resized: bool,
 }
 
 impl Session {
@@ -36,6 +41,7 @@ impl Session {
         kernel: Kernel,
         interval: Duration,
         options: &CheckOptions,
+        archive: Option<Arc<dyn Archive>>,
         is_first: bool,
         events: &mut Vec<Event>,
     ) -> Result<Self, Interruption> {
@@ -51,7 +57,11 @@ impl Session {
                 None
             }
         };
-        let schedule = Schedule::start(source, &kernel, interval, options, reference)?;
+        let (ticks, online_pages) = kernel
+            .look(source, &mut ReadPlan::default(), |look| (look.ticks(), look.online_pages()))?;
+        let notebook =
+            archive.zip(ticks.ok()).map(|(all, ticks)| Notebook::open(all, &kernel, ticks));
+        let schedule = Schedule::start(source, &kernel, interval, options, reference, notebook)?;
         let (mut processes, mut modules) = (ProcessTracker::default(), ModuleTracker::default());
         let (release, ticks, has_processes, has_modules) =
             kernel.look(source, &mut ReadPlan::default(), |look| {
@@ -89,6 +99,8 @@ impl Session {
             processes,
             modules,
             schedule,
+            online_pages,
+            is_resized: false,
         })
     }
 
@@ -102,6 +114,9 @@ impl Session {
         let (ticks, activity, module_events) = kernel.look(source, &mut self.plan, |look| {
             let module_events = look.modules().map(|modules| self.modules.compare(&modules));
             self.has_panicked |= source.succession.is_some() && look.has_panicked() == Ok(true);
+            let online_pages = look.online_pages();
+            self.is_resized |=
+                std::mem::replace(&mut self.online_pages, online_pages) != online_pages;
             let activity = look.tasks().ok().and_then(|tasks| tasks.activity().ok());
             (look.ticks(), activity, module_events)
         })?;
@@ -148,6 +163,22 @@ impl Session {
         let ticks = kernel.look(source, &mut ReadPlan::default(), |look| look.ticks());
         kernel.continues(&self.kernel)
             && matches!(ticks, Ok(Ok(ticks)) if ticks >= self.pulse.ticks())
+    }
+
+    pub fn save(&self) {
+        self.schedule.save(self.pulse.ticks());
+    }
+
+    pub fn process_count(&self) -> usize {
+        self.processes.count()
+    }
+
+    /// The processes that it knows of, as they are now.
+    pub fn processes(&self, source: &Source, limit: usize) -> Vec<Process> {
+        let listing = self.kernel.look(source, &mut ReadPlan::default(), |look| {
+            look.tasks().map(|tasks| self.processes.describe(&tasks, limit)).unwrap_or_default()
+        });
+        listing.unwrap_or_default()
     }
 
     pub fn close(self, events: &mut Vec<Event>) {

@@ -50,6 +50,7 @@ impl Waiting {
     pub fn poll(
         &mut self,
         source: &Source,
+        may_scan: bool,
         events: &mut Vec<Event>,
     ) -> Result<Option<Kernel>, Interruption> {
         let now = Instant::now();
@@ -60,7 +61,8 @@ impl Waiting {
             return Err(Interruption::Ended);
         }
         let is_image = source.presence.is_none() && self.patience.is_some();
-        let search = if now >= self.next_scan { Search::Thorough } else { Search::Quick };
+        let search =
+            if may_scan && now >= self.next_scan { Search::Thorough } else { Search::Quick };
         let outcome = attach(source, search);
         if search == Search::Thorough {
             self.next_scan = Instant::now() + BETWEEN_SCANS;

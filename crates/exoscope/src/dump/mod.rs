@@ -15,6 +15,7 @@ use exoscope_sources::{Context, Plan};
 use self::ram::Ram;
 use crate::draft::Draft;
 use crate::error::Problem;
+use crate::internal::DumpFiles;
 use crate::{Error, ErrorKind, Result, guest};
 
 /// A busy QMP socket gives no answer, and each question waits only briefly.
@@ -104,20 +105,29 @@ pub fn dump(
 ) -> Result<Dump> {
     let (mut opened, target) = guest::open(target.as_ref())?;
     opened.find_writer();
-    let mut manifest_path = file.as_ref().to_owned();
-    manifest_path.as_mut_os_string().push(".manifest.json");
-    let (image, manifest) = (Draft::new(file.as_ref())?, Draft::new(&manifest_path)?);
+    let files = DumpFiles::new(file.as_ref())?;
+    let dump = fill(&opened.source, target, &files, options, &mut progress)?;
+    files.publish()?;
+    Ok(dump)
+}
 
-    let source = &opened.source;
+/// Writes both files, which have no names yet.
+pub(crate) fn fill(
+    source: &Source,
+    target: GuestText,
+    DumpFiles { image, manifest }: &DumpFiles,
+    options: &DumpOptions,
+    progress: &mut dyn FnMut(DumpProgress) -> ControlFlow<()>,
+) -> Result<Dump> {
     let (kernel, warnings) = find_kernel(source, &target)?;
     let kernel = kernel.as_ref();
-    let mut job = Job { source, kernel, target, warnings, progress: &mut progress };
-    let (taken, pause) = job.capture(&image, options)?;
+    let mut job = Job { source, kernel, target, warnings, progress };
+    let (taken, pause) = job.capture(image, options)?;
     let Taken { size, memory_bytes, unreadable_bytes, started, finished, paused } = taken;
     let dump = Dump {
         name: source.name.clone(),
         uuid: source.uuid.clone(),
-        manifest: manifest_path,
+        manifest: manifest.path.clone(),
         sha256: image.sha256(|done| job.report(DumpStage::Hashing, done, size))?,
         size,
         stored_bytes: image.settle()?,
@@ -129,11 +139,10 @@ pub fn dump(
         pause,
         warnings: job.warnings.clone(),
     };
-    manifest.write(0, manifest::text(&dump, file.as_ref(), source, kernel).as_bytes())?;
+    manifest.write(0, manifest::text(&dump, &image.path, source, kernel).as_bytes())?;
     manifest.settle()?;
     // The disk may have taken long enough for the caller to give up.
     job.report(DumpStage::Hashing, size, size)?;
-    image.publish_with(manifest)?;
     Ok(dump)
 }
 

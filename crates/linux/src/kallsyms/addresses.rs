@@ -8,7 +8,7 @@ use super::{Reader, align_up, read_array};
 const MAX_IMAGE: u64 = 1 << 30;
 
 pub(super) struct Addresses {
-    offsets: Buffer,
+    pub offsets: Buffer,
     encoding: Encoding,
 }
 

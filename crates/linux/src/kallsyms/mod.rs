@@ -11,7 +11,7 @@ mod tokens;
 
 use std::ops::Range;
 
-use exoscope_memory::VirtAddr;
+use exoscope_memory::{Pool, VirtAddr};
 use foldhash::HashMap;
 
 use self::addresses::Addresses;
@@ -54,6 +54,11 @@ impl Symbols {
             let addresses = Addresses::find(read, names.len(), names.count_address, after_tokens)?;
             Some(Self { names, addresses })
         })
+    }
+
+    pub(crate) fn share(&mut self, pool: Pool<'_>) {
+        self.names.bytes.share(pool);
+        self.addresses.offsets.share(pool);
     }
 
     /// How many there are.

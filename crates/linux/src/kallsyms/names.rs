@@ -23,7 +23,7 @@ pub(super) struct Names {
     /// Where `kallsyms_num_syms` is.
     pub count_address: VirtAddr,
     tokens: Tokens,
-    bytes: Buffer,
+    pub bytes: Buffer,
     markers: Vec<usize>,
     fingerprints: Vec<u16>,
 }

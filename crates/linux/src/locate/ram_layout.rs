@@ -11,16 +11,15 @@ const E820_RAM: u64 = 1;
 /// Sources differ in what they keep of the first MiB.
 const FIRST_MIB: u64 = 1 << 20;
 const MAX_E820_ENTRIES: u64 = 4096;
-const MAX_NODES: u64 = 1024;
 /// A running guest may tear a walk under the right layout too.
 const WALK_TRIES: usize = 3;
 
-/// How many bytes of the guest's RAM a layout lacks, and how far it reaches beyond that RAM.
+/// How many bytes of the guest's RAM a layout lacks, and how far from that RAM's end it ends.
 #[derive(Clone, Copy)]
 enum Fit {
     Measured {
         missing: u64,
-        beyond: u64,
+        off_end: u64,
     },
     /// The firmware's map cannot be read in it.
     Guessed {
@@ -45,7 +44,7 @@ pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
     for (index, memory) in source.layouts.iter().map(Box::as_ref).enumerate() {
         let fit = |look: &Look<'_>| match firmware_ram(look) {
             Ok(ram) if ram.is_empty() => Fit::Guessed { missing: 0 },
-            Ok(ram) => fit_to_map(memory, &ram),
+            Ok(ram) => fit_to_map(memory, &ram, end_of_frames(look)),
             Err(error) => {
                 Fit::Guessed { missing: cut_before_map(look, memory, error).unwrap_or(0) }
             }
@@ -55,7 +54,7 @@ pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
         }
     }
     fitting.sort_by_key(|&(_, fit)| match fit {
-        Fit::Measured { missing, beyond } => (missing, beyond),
+        Fit::Measured { missing, off_end } => (missing, off_end),
         Fit::Guessed { .. } => (u64::MAX, 0),
     });
     let (mut best, mut best_score) = (fitting.first().copied(), 0);
@@ -90,7 +89,7 @@ fn maps_anew(kernel: &Kernel, first: &dyn PhysicalMemory, other: &dyn PhysicalMe
         && image::mappings(first, tables) != image::mappings(other, tables)
 }
 
-fn fit_to_map(memory: &dyn PhysicalMemory, ram: &[Range<u64>]) -> Fit {
+fn fit_to_map(memory: &dyn PhysicalMemory, ram: &[Range<u64>], end_of_frames: u64) -> Fit {
     let ranges = memory.ranges();
     let lacks = |wanted: &Range<u64>| {
         let overlaps = ranges.iter().map(|range| {
@@ -98,10 +97,11 @@ fn fit_to_map(memory: &dyn PhysicalMemory, ram: &[Range<u64>]) -> Fit {
         });
         wanted.end.saturating_sub(wanted.start) - overlaps.sum::<u64>()
     };
-    let top = ram.iter().map(|range| range.end).max().unwrap_or(0);
+    // DIMMs are not in the firmware's map.
+    let top = ram.iter().map(|range| range.end).fold(end_of_frames, u64::max);
     Fit::Measured {
         missing: ram.iter().map(lacks).fold(0, u64::saturating_add),
-        beyond: ranges.last().map_or(0, |last| last.end.0.saturating_sub(top)),
+        off_end: ranges.last().map_or(0, |last| last.end.0.abs_diff(top)),
     }
 }
 
@@ -114,9 +114,12 @@ fn cut_before_map(look: &Look<'_>, memory: &dyn PhysicalMemory, error: Unreadabl
     };
     let end = memory.ranges().last()?.end.0;
     // The number of the last frame is in the kernel's image, which the cut may have spared.
+    at.0.checked_sub(end).map(|beyond| (beyond + 1).max(end_of_frames(look).saturating_sub(end)))
+}
+
+fn end_of_frames(look: &Look<'_>) -> u64 {
     let frames = look.kernel.symbols.address("max_pfn").and_then(|at| look.space.word(at).ok());
-    let top = frames.map_or(0, |frames: u64| frames.saturating_mul(PAGE_SIZE));
-    at.0.checked_sub(end).map(|beyond| (beyond + 1).max(top.saturating_sub(end)))
+    frames.map_or(0, |frames: u64| frames.saturating_mul(PAGE_SIZE))
 }
 
 fn firmware_ram(look: &Look<'_>) -> Result<Vec<Range<u64>>, Unreadable> {
@@ -142,22 +145,9 @@ fn firmware_ram(look: &Look<'_>) -> Result<Vec<Range<u64>>, Unreadable> {
 fn agreement(look: &Look<'_>) -> usize {
     let Ok(tasks) = look.tasks() else { return usize::MAX };
     let walk = tasks.list();
-    if walk.damage.is_none() && nodes_agree(look) != Some(false) {
+    if walk.damage.is_none() && look.nodes_agree() != Some(false) {
         usize::MAX
     } else {
         walk.items.len()
     }
-}
-
-/// The kernel keeps each node's description in that node's own memory.
-fn nodes_agree(look: &Look<'_>) -> Option<bool> {
-    let kernel = look.kernel;
-    let id = kernel.structure("pglist_data").ok()?.integer("node_id").ok()?;
-    let table = kernel.symbols.address("node_data")?;
-    let count: u32 = look.space.word(kernel.symbols.address("nr_node_ids")?).ok()?;
-    Some((0..u64::from(count).min(MAX_NODES)).all(|node| match look.space.word(table + 8 * node) {
-        Ok(0) => true,
-        Ok(data) => look.integer(VirtAddr(data), id) == Ok(node),
-        Err(_) => false,
-    }))
 }

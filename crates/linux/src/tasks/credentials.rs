@@ -46,7 +46,8 @@ pub struct Credentials {
     pub inheritable: u64,
     /// Whether they hold in the first user namespace, and not only in a container's.
     pub is_global: bool,
-    account: VirtAddr,
+    /// The record of the user to whom the kernel charges them.
+    pub account: VirtAddr,
 }
 
 struct CredentialsLayout {

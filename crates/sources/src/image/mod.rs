@@ -7,14 +7,13 @@ mod plan;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::Arc;
 
 use exoscope_memory::x86_64::Vcpu;
-use exoscope_memory::{PhysicalMemory, Registers, Source};
+use exoscope_memory::{Registers, Source};
 
 pub use self::notes::Context;
 pub use self::plan::Plan;
-use crate::ram::{Layout, MIB, MappedRam, RamFile, pci_hole_starts};
+use crate::ram::{Layout, MIB, RamFile, RamFiles, pci_hole_starts};
 use crate::{OpenError, Opened};
 
 pub(crate) const FORMATS: &str = "give a raw memory image, a guest's RAM file, or an ELF dump from `exoscope dump` or QEMU's `dump-guest-memory`";
@@ -63,17 +62,11 @@ pub(crate) fn open(path: &Path) -> Result<Opened, OpenError> {
             Context::default(),
         )
     };
-    let files: Arc<[RamFile]> = [RamFile::new(file).map_err(failed)?].into();
-    let memory =
-        |layout| Box::new(MappedRam::new(files.clone(), layout)) as Box<dyn PhysicalMemory>;
-    let mut source = Source::new(
-        path.display().to_string(),
-        description.into(),
-        layouts.iter().map(memory).collect(),
-    );
+    let files = RamFiles { files: [RamFile::new(file).map_err(failed)?].into(), layouts };
+    let mut source = Source::new(path.display().to_string(), description.into(), files.memories());
     source.is_paravirtualized = context.is_paravirtualized;
     if !context.vcpus.is_empty() {
         source.registers = Some(Box::new(Saved(context.lasting_vcpus())));
     }
-    Ok(Opened { source, door: None, file: Some(path.into()) })
+    Ok(Opened { source, door: None, file: Some(path.into()), files: Some(files) })
 }

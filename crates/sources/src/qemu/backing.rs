@@ -8,19 +8,10 @@ use procfs::process::{MMPermissions, MemoryMap};
 
 use super::QemuProcess;
 use crate::OpenError;
-use crate::ram::{Layout, MappedRam, RamFile, Region, RemoteRam};
+use crate::ram::{Layout, Memories, RamFile, RamFiles, Region, RemoteRam};
 
-type Memories = Vec<Box<dyn PhysicalMemory>>;
-
-/// Maps the RAM if all of it is shared, and else reads it from the process. Says which.
-pub(super) fn open(
-    process: &QemuProcess,
-    maps: &[MemoryMap],
-    layouts: Vec<Layout>,
-) -> Result<(Memories, &'static str), OpenError> {
-    if let Some(mapped) = map_shared(process, maps, &layouts) {
-        return Ok((mapped, "shared RAM"));
-    }
+/// Reads the RAM from the process.
+pub(super) fn private(process: &QemuProcess, layouts: Vec<Layout>) -> Result<Memories, OpenError> {
     let first = layouts.iter().flat_map(Layout::regions).next().map_or(0, |region| region.offset);
     RemoteRam::probe(process.pid(), first).map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied => process.denied(),
@@ -32,10 +23,15 @@ pub(super) fn open(
     })?;
     let remote =
         |layout| Box::new(RemoteRam::new(process.pid(), layout)) as Box<dyn PhysicalMemory>;
-    Ok((layouts.into_iter().map(remote).collect(), "private RAM"))
+    Ok(layouts.into_iter().map(remote).collect())
 }
 
-fn map_shared(process: &QemuProcess, maps: &[MemoryMap], layouts: &[Layout]) -> Option<Memories> {
+/// Maps the RAM, if all of it is shared.
+pub(super) fn shared(
+    process: &QemuProcess,
+    maps: &[MemoryMap],
+    layouts: &[Layout],
+) -> Option<RamFiles> {
     let mut used: Vec<&MemoryMap> = Vec::new();
     let mut in_files = Vec::new();
     for layout in layouts {
@@ -74,11 +70,5 @@ fn map_shared(process: &QemuProcess, maps: &[MemoryMap], layouts: &[Layout]) -> 
     }
     let files: Option<Arc<[RamFile]>> =
         used.iter().map(|map| RamFile::new(process.open_mapped(map)?).ok()).collect();
-    let files = files?;
-    Some(
-        in_files
-            .iter()
-            .map(|layout| Box::new(MappedRam::new(files.clone(), layout)) as _)
-            .collect(),
-    )
+    Some(RamFiles { files: files?, layouts: in_files })
 }

@@ -15,6 +15,10 @@ const DEFAULT_RAM: u64 = 128 * MIB;
 const MAX_BLOCKS: usize = 384;
 /// Every order of five blocks of one size.
 const MAX_CHOICES: usize = 120;
+/// Linux takes memory that is plugged in by blocks of at least this size.
+const PLUGGED_UNIT: u64 = 128 * MIB;
+/// How many choices are also tried with such memory.
+const PLUGGED_CHOICES: usize = 4;
 
 #[derive(Debug)]
 struct Block {
@@ -30,6 +34,8 @@ struct Ram {
     blocks: Vec<Block>,
     main_blocks: usize,
     holes: Vec<u64>,
+    /// How much more may have been plugged in.
+    room: u64,
 }
 
 /// The layouts that fit, whose offsets are addresses in QEMU's process.
@@ -48,7 +54,7 @@ pub(super) fn layouts(
     }
     let mut layouts = Vec::new();
     for &hole in &ram.holes {
-        let placed = ram.place(hole);
+        let (placed, _) = ram.place(hole);
         layouts.extend(choices.iter().map(|addresses| {
             let in_process = |region: &Region| Region {
                 block: 0,
@@ -58,7 +64,43 @@ pub(super) fn layouts(
             Layout::new(placed.iter().map(in_process).collect())
         }));
     }
-    Ok(layouts)
+    let (_, free) = ram.place(ram.holes[0]);
+    let grown = layouts.iter().zip(&choices).take(PLUGGED_CHOICES);
+    let grown: Vec<Layout> = grown
+        .flat_map(|(layout, taken)| with_plugged(layout, taken, (free, ram.room), maps))
+        .collect();
+    Ok([layouts, grown].concat())
+}
+
+/// A layout with the DIMMs that may have come after the command line: the first few of the other
+/// mappings that could be one, in the order of their making, or all but one of those.
+fn with_plugged(
+    layout: &Layout,
+    taken: &[u64],
+    (free, room): (u64, u64),
+    maps: &[MemoryMap],
+) -> Vec<Layout> {
+    let size = |map: &MemoryMap| map.address.1 - map.address.0;
+    let could_be = |map: &&MemoryMap| {
+        size(map) % PLUGGED_UNIT == 0 && size(map) <= room && !taken.contains(&map.address.0)
+    };
+    let spare = Vec::from_iter(maps.iter().rev().filter(is_ram).filter(could_be).take(MAX_CHOICES));
+    let firsts = (1..=spare.len()).map(|count| spare[..count].to_vec());
+    let but_one = (1..spare.len()).map(|gap| [&spare[..gap - 1], &spare[gap..]].concat());
+    let plug = |dimms: Vec<&MemoryMap>| {
+        let mut regions = layout.regions().to_vec();
+        let mut next = PhysAddr(free);
+        for map in dimms {
+            regions.push(Region { start: next, len: size(map), block: 0, offset: map.address.0 });
+            next = next + size(map);
+        }
+        Layout::new(regions)
+    };
+    firsts.chain(but_one).map(plug).collect()
+}
+
+fn is_ram(map: &&MemoryMap) -> bool {
+    map.perms.contains(MMPermissions::WRITE) && !map.perms.contains(MMPermissions::EXECUTE)
 }
 
 impl Ram {
@@ -96,10 +138,13 @@ impl Ram {
         blocks.extend(dimms.filter_map(|dimm| {
             Some(Block { address: dimm.size("addr", 1), ..backend(dimm.get("memdev")?)? })
         }));
-        Self { blocks, main_blocks, holes }
+        let limit = line.merged(&["m"], "size").size("maxmem", 1).unwrap_or(0);
+        let room = blocks.iter().map(|block| block.size).fold(limit, u64::saturating_sub);
+        Self { blocks, main_blocks, holes, room }
     }
 
-    fn place(&self, hole: u64) -> Vec<Region> {
+    /// With the address of the next DIMM.
+    fn place(&self, hole: u64) -> (Vec<Region>, u64) {
         let sizes: Vec<u64> =
             self.blocks[..self.main_blocks].iter().map(|block| block.size).collect();
         let mut regions = Layout::around_hole(&sizes, hole).regions().to_vec();
@@ -111,7 +156,7 @@ impl Ram {
             regions.push(Region { start: PhysAddr(start), len: dimm.size, block, offset: 0 });
             next = next.max(start + dimm.size);
         }
-        regions
+        (regions, next)
     }
 }
 
@@ -132,9 +177,6 @@ fn holes(machine: &Properties, size: u64) -> Vec<u64> {
 
 /// Each way to give every block a mapping of its own, as the mappings' addresses.
 fn choices(blocks: &[Block], maps: &[MemoryMap]) -> Vec<Vec<u64>> {
-    let is_ram = |map: &&MemoryMap| {
-        map.perms.contains(MMPermissions::WRITE) && !map.perms.contains(MMPermissions::EXECUTE)
-    };
     let candidates = |block: &Block| -> Vec<u64> {
         // Linux maps downwards, so the block that QEMU made first is likely the highest.
         let sized = maps
@@ -169,6 +211,7 @@ mod tests {
     fn placed(arguments: &str) -> Vec<(u64, u64)> {
         let ram = Ram::of(&CommandLine::new(arguments.split(' ').map(Into::into).collect()));
         ram.place(ram.holes[0])
+            .0
             .iter()
             .map(|region| (region.start.0 / MIB, region.len / MIB))
             .collect()

@@ -61,7 +61,11 @@ fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<O
         Some((_, layout)) => vec![layout.clone()],
         None => guess::layouts(&process.command_line, &maps)?,
     };
-    let (memories, kind) = backing::open(process, &maps, layouts)?;
+    let files = backing::shared(process, &maps, &layouts);
+    let (memories, kind) = match &files {
+        Some(files) => (files.memories(), "shared RAM"),
+        None => (backing::private(process, layouts)?, "private RAM"),
+    };
     let route = if monitor.is_some() { "with QMP" } else { "without QMP" };
     let description = format!("QEMU (pid {}), {kind}, {route}", process.pid());
     let guest = process.vm();
@@ -75,5 +79,10 @@ fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<O
         source.pause = Some(Box::new(Stop { socket: socket.to_owned(), pid: process.pid() }));
         source.run_state = Some(Box::new(Monitor::new(socket)));
     }
-    Ok(Opened { source: unpatch(source, &door.shelf), door: Some(Door::Qemu(door)), file: None })
+    Ok(Opened {
+        source: unpatch(source, &door.shelf),
+        door: Some(Door::Qemu(door)),
+        file: None,
+        files,
+    })
 }

@@ -47,6 +47,11 @@ impl Pause for Stop {
         Ok(Some(Box::new(guardian)))
     }
 
+    fn impose(&self) -> Result<(), Refusal> {
+        Qmp::connect(&self.socket, NAMED_SOCKET_PATIENCE)?.execute("stop", json!({}))?;
+        Ok(())
+    }
+
     fn lift(&self) -> Result<(), Refusal> {
         Qmp::connect(&self.socket, NAMED_SOCKET_PATIENCE)?.execute("cont", json!({}))?;
         Ok(())

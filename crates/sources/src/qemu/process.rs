@@ -164,9 +164,9 @@ impl QemuProcess {
         Some(Path::new(&format!("/proc/{}/cwd", self.pid())).join(socket.get("path")?))
     }
 
-    /// With its id, this tells it from every other process since the host booted.
-    pub(super) fn start_ticks(&self) -> u64 {
-        self.process.stat().map_or(0, |stat| stat.starttime)
+    /// What tells it from every other process since the host booted.
+    pub fn key(&self) -> String {
+        format!("qemu-{}-{}", self.pid(), self.process.stat().map_or(0, |stat| stat.starttime))
     }
 
     pub fn presence(&self) -> Result<Running, OpenError> {

@@ -21,7 +21,7 @@ pub(crate) struct RamFile {
     // Declared before the mapping, so that it is dropped first.
     guard: Guard,
     mapping: MmapRaw,
-    file: File,
+    pub file: File,
     file_system: u32,
     failure: OnceLock<io::Error>,
 }

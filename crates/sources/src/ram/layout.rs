@@ -8,7 +8,7 @@ pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
 
 /// Guest-physical addresses that are one run of one block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Region {
     pub start: PhysAddr,
     pub len: u64,
@@ -28,7 +28,7 @@ impl Region {
 }
 
 /// Regions in order, none of which overlap.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Layout(Vec<Region>);
 
 impl Layout {

@@ -10,16 +10,29 @@ use exoscope_memory::{
 };
 
 use super::single::FilePages;
-use super::{Layout, RamFile};
+use super::{Layout, Memories, RamFile};
 
 /// How many chunks' page sets are allocated together, so that attaching does not grow with RAM.
 const GROUP: usize = 128;
 
 type Group = OnceCell<Box<[PageSet; GROUP]>>;
 
+/// Files, and the ways in which they may make up a guest's RAM.
+pub(crate) struct RamFiles {
+    pub files: Arc<[RamFile]>,
+    pub layouts: Vec<Layout>,
+}
+
+impl RamFiles {
+    pub fn memories(&self) -> Memories {
+        let memory = |layout| Box::new(MappedRam::new(self.files.clone(), layout)) as _;
+        self.layouts.iter().map(memory).collect()
+    }
+}
+
 /// A load from a hole of a file in memory would make the host back RAM that the guest never touched.
 /// There, a page is read with a system call until it has shown a byte that is not zero.
-pub(crate) struct MappedRam {
+struct MappedRam {
     files: Arc<[RamFile]>,
     layout: Layout,
     /// For each region, the pages that are known to be backed.

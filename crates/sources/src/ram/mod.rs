@@ -9,5 +9,7 @@ mod single;
 
 pub(crate) use file::RamFile;
 pub(crate) use layout::{GIB, Layout, MIB, Region, pci_hole_starts};
-pub(crate) use mapped::MappedRam;
+pub(crate) use mapped::RamFiles;
 pub(crate) use remote::RemoteRam;
+
+pub(crate) type Memories = Vec<Box<dyn exoscope_memory::PhysicalMemory>>;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use exoscope_memory::Refusal;
 
 pub(crate) use self::record::{Claim, Record, Shelf};
-pub(crate) use self::unpatched::unpatch;
+pub(crate) use self::unpatched::{Originals, PatchNews, unpatch, unpatch_by};
 use crate::qemu::StubDoor;
 use crate::xen::MonitorDoor;
 
@@ -37,9 +37,13 @@ impl Door {
 
     /// Whether the guest may have breakpoints that nobody serves.
     pub fn has_leftovers(&self) -> bool {
+        self.shelf().is_orphaned()
+    }
+
+    pub(crate) fn shelf(&self) -> Shelf {
         match self {
-            Self::Xen(door) => door.shelf().is_orphaned(),
-            Self::Qemu(door) => door.shelf.is_orphaned(),
+            Self::Xen(door) => door.shelf(),
+            Self::Qemu(door) => door.shelf.clone(),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -80,6 +80,18 @@ impl Shelf {
         Err(io::Error::other("its folder is a link, or others can write to it"))
     }
 
+    /// Makes the folder if need be. The handle tells when it changed, and nothing of what it holds.
+    pub fn open_folder(&self) -> io::Result<File> {
+        DirBuilder::new().recursive(true).mode(0o700).create(self.folder())?;
+        self.ensure_private()?;
+        File::options().read(true).custom_flags(libc::O_PATH).open(self.folder())
+    }
+
+    /// The guest's own bytes, where the record can be believed.
+    pub fn originals(&self) -> BTreeMap<u64, u8> {
+        self.load().ok().flatten().unwrap_or_default().patches
+    }
+
     pub fn load(&self) -> io::Result<Option<Record>> {
         let bytes = match fs::read(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -111,8 +123,7 @@ impl Shelf {
     /// Takes the machine over, with whatever an earlier tracer has left.
     pub fn claim(&self) -> Result<Claim, Refusal> {
         let open = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(self.folder())?;
-            self.ensure_private()?;
+            self.open_folder()?;
             File::create(self.path.with_extension("lock"))
         };
         let lock = open().map_err(|error| self.trouble(&error))?;

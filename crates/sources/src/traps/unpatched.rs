@@ -31,11 +31,14 @@ struct Unpatched<M: ?Sized> {
     patches: Patches,
 }
 
+/// The guest's own byte, for each physical address that holds an `int3` of a tracer's.
+pub(crate) type Originals = BTreeMap<u64, u8>;
+/// Gives them, if they may have changed since it last did.
+pub(crate) type PatchNews = Box<dyn FnMut() -> Option<Originals> + Send>;
+
 struct Patches {
-    shelf: Shelf,
-    originals: RefCell<BTreeMap<u64, u8>>,
-    /// The inode and the time of the file that they came from.
-    edition: Cell<Option<(u64, i64, i64)>>,
+    news: RefCell<PatchNews>,
+    originals: RefCell<Originals>,
     asked_at: Cell<Duration>,
 }
 
@@ -45,19 +48,29 @@ fn coarse_time() -> Duration {
 }
 
 /// Has a live guest's memory read through its record.
-pub(crate) fn unpatch(mut source: Source, shelf: &Shelf) -> Source {
-    let wrap = |memory| Box::new(Unpatched::<dyn PhysicalMemory>::new(memory, shelf)) as _;
+pub(crate) fn unpatch(source: Source, shelf: &Shelf) -> Source {
+    unpatch_by(source, || {
+        let (shelf, mut known) = (shelf.clone(), None);
+        Box::new(move || {
+            let file = fs::metadata(&shelf.path).ok();
+            let edition = file.map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
+            (std::mem::replace(&mut known, edition) != edition).then(|| shelf.originals())
+        })
+    })
+}
+
+pub(crate) fn unpatch_by(mut source: Source, news: impl Fn() -> PatchNews) -> Source {
+    let wrap = |memory| Box::new(Unpatched::<dyn PhysicalMemory>::new(memory, news())) as _;
     source.layouts = source.layouts.into_iter().map(wrap).collect();
-    source.bulk = source.bulk.map(|bulk| Box::new(Unpatched::new(bulk, shelf)) as _);
+    source.bulk = source.bulk.map(|bulk| Box::new(Unpatched::new(bulk, news())) as _);
     source
 }
 
 impl<M: ?Sized> Unpatched<M> {
-    fn new(memory: Box<M>, shelf: &Shelf) -> Self {
+    fn new(memory: Box<M>, news: PatchNews) -> Self {
         let patches = Patches {
-            shelf: shelf.clone(),
+            news: RefCell::new(news),
             originals: RefCell::default(),
-            edition: Cell::new(None),
             asked_at: Cell::new(coarse_time()),
         };
         patches.refresh();
@@ -67,11 +80,8 @@ impl<M: ?Sized> Unpatched<M> {
 
 impl Patches {
     fn refresh(&self) {
-        let file = fs::metadata(&self.shelf.path).ok();
-        let edition = file.map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
-        if self.edition.replace(edition) != edition {
-            let record = self.shelf.load().ok().flatten();
-            self.originals.replace(record.unwrap_or_default().patches);
+        if let Some(originals) = self.news.borrow_mut()() {
+            self.originals.replace(originals);
         }
     }
 

@@ -88,7 +88,12 @@ fn open_entry(xen: &'static Xen, entry: Entry) -> Result<Opened, OpenError> {
         succession: Some(Box::new(Heir { domain, entry: entry.clone() })),
         ..Source::new(entry.name, description, vec![memory])
     };
-    Ok(Opened { source: unpatch(source, &door.shelf()), door: Some(Door::Xen(door)), file: None })
+    Ok(Opened {
+        source: unpatch(source, &door.shelf()),
+        door: Some(Door::Xen(door)),
+        file: None,
+        files: None,
+    })
 }
 
 /// Finds the domain that takes the place of one that has ended.

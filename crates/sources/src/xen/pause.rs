@@ -25,16 +25,15 @@ impl Pause for Handle {
         let device = Some(xen.control.descriptor);
         // SAFETY: `resume` makes one system call, on that device.
         let guardian = unsafe { Guardian::start(resume, device, BY_HAND) }?;
-        // SAFETY: the command takes no body.
-        if let Err(error) = unsafe { xen.control.domctl(PAUSE_DOMAIN, id, |_: *mut ()| 0_u64) } {
+        if let Err(refusal) = self.pause_once() {
             guardian.dismiss();
-            let cause = format!("Xen does not pause the domain: {error}");
-            return Err(Refusal {
-                cause,
-                hint: "check Xen's XSM policy, or dump it as it runs".into(),
-            });
+            return Err(refusal);
         }
         Ok(Some(Box::new(guardian)))
+    }
+
+    fn impose(&self) -> Result<(), Refusal> {
+        if self.0.info().run().is_moving() { self.pause_once() } else { Ok(()) }
     }
 
     fn lift(&self) -> Result<(), Refusal> {
@@ -44,6 +43,18 @@ impl Pause for Handle {
                 cause: format!("Xen does not resume the domain: {error}"),
                 hint: BY_HAND.into(),
             }
+        })
+    }
+}
+
+impl Handle {
+    fn pause_once(&self) -> Result<(), Refusal> {
+        let Domain { xen, id, .. } = *self.0;
+        // SAFETY: the command takes no body.
+        let outcome = unsafe { xen.control.domctl(PAUSE_DOMAIN, id, |_: *mut ()| 0_u64) };
+        outcome.map(drop).map_err(|error| Refusal {
+            cause: format!("Xen does not pause the domain: {error}"),
+            hint: "check Xen's XSM policy, or dump it as it runs".into(),
         })
     }
 }

@@ -3,29 +3,23 @@
 mod contents;
 mod rights;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use exoscope_linux::{Look, Reference, Unreadable};
 
 use self::contents::DataJudge;
 use super::patrol::Patrol;
-use super::{Check, Observation, Pace, Purpose, Setup, around};
+use super::{Check, Observation, Pace, Purpose, Setup, Turn};
 
 pub(super) struct KernelRodata {
-    purpose: Purpose,
     patrol: Patrol<()>,
     reference: Option<Reference>,
-    rights_due: Option<Instant>,
+    rights_turn: Option<Turn>,
 }
 
 impl KernelRodata {
     pub fn new(setup: &Setup) -> Self {
-        Self {
-            purpose: setup.purpose,
-            patrol: Patrol::new(setup.purpose),
-            reference: setup.reference.clone(),
-            rights_due: None,
-        }
+        Self { patrol: Patrol::new(setup), reference: setup.reference.clone(), rights_turn: None }
     }
 }
 
@@ -37,14 +31,15 @@ impl Check for KernelRodata {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
         let mut observation = self.patrol.run(&DataJudge::new(look, self.reference.as_ref()))?;
         let now = Instant::now();
-        if self.rights_due.is_none_or(|due| now >= due) {
+        if self
+            .rights_turn
+            .zip(self.patrol.period())
+            .is_none_or(|(turn, period)| now >= turn.due(period))
+        {
             let suspects = rights::suspects(look)?;
-            self.rights_due = match self.purpose {
-                Purpose::Watch(period) if suspects.is_empty() => Some(now + around(period)),
-                _ => None,
-            };
+            self.rights_turn = suspects.is_empty().then(|| Turn::next(now));
             observation.suspects.extend(suspects);
-            let is_unprotected = self.purpose != Purpose::Probe && !look.protects_pages();
+            let is_unprotected = self.patrol.purpose != Purpose::Probe && !look.protects_pages();
             observation.limits.extend(
                 is_unprotected.then(|| "this kernel leaves its pages writable (rodata=off)".into()),
             );
@@ -52,7 +47,15 @@ impl Check for KernelRodata {
         Ok(observation)
     }
 
+    fn set_period(&mut self, period: Duration) {
+        self.patrol.purpose = Purpose::Watch(period);
+    }
+
+    fn oldest_sight(&self) -> Option<Instant> {
+        self.patrol.oldest_sight()
+    }
+
     fn pace(&self) -> Pace {
-        Pace::EverySweep
+        self.patrol.pace()
     }
 }

@@ -10,6 +10,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use exoscope_linux::{Look, Module, Reference, RegionKind, Site, SiteKind, Unreadable};
 use exoscope_memory::{ReadError, VirtAddr};
@@ -19,7 +20,7 @@ use self::probes::Probes;
 use self::sites::SiteJudge;
 use super::patrol::{Case, Fault, Judge, Patrol, Sample, Verdict, differences};
 use super::places::Places;
-use super::{Check, Observation, Pace, Setup};
+use super::{Check, Observation, Pace, Purpose, Setup};
 use crate::{CheckName, Finding};
 
 /// How many functions of one slice get a finding of their own.
@@ -34,7 +35,7 @@ pub(super) struct KernelText {
 
 impl KernelText {
     pub fn new(setup: &Setup) -> Self {
-        Self { patrol: Patrol::new(setup.purpose), reference: setup.reference.clone() }
+        Self { patrol: Patrol::new(setup), reference: setup.reference.clone() }
     }
 }
 
@@ -47,8 +48,16 @@ impl Check for KernelText {
         self.patrol.run(&TextJudge::new(look, self.reference.as_ref()))
     }
 
+    fn set_period(&mut self, period: Duration) {
+        self.patrol.purpose = Purpose::Watch(period);
+    }
+
+    fn oldest_sight(&self) -> Option<Instant> {
+        self.patrol.oldest_sight()
+    }
+
     fn pace(&self) -> Pace {
-        Pace::EverySweep
+        self.patrol.pace()
     }
 }
 

@@ -3,6 +3,7 @@
 //! That is tens of megabytes, so it is cut into slices, and each is hashed at a random moment of
 //! its own. Only one whose hash has changed is judged.
 
+mod baseline;
 mod bytes;
 mod slice;
 
@@ -18,8 +19,9 @@ use exoscope_memory::{ReadError, VirtAddr};
 use self::bytes::Hasher;
 pub(super) use self::bytes::differences;
 use self::slice::Slice;
-use super::{Observation, Purpose, around};
+use super::{Observation, Pace, Purpose, Setup};
 use crate::Finding;
+use crate::archive::Notebook;
 
 /// Small enough to stay in the processor's cache between its copy and its hash.
 pub(super) const SLICE_SIZE: u64 = 64 << 10;
@@ -105,11 +107,12 @@ pub(super) struct Fault {
 }
 
 pub(super) struct Patrol<N> {
-    purpose: Purpose,
+    pub purpose: Purpose,
+    notebook: Option<Notebook>,
     hasher: Hasher,
     areas: Vec<Area<N>>,
     records: u64,
-    roll_call_due: Option<Instant>,
+    roll_call_at: Option<Instant>,
     rests_since: Instant,
     /// What the last roll call could not read.
     gaps: Vec<String>,
@@ -127,21 +130,50 @@ struct Area<N> {
     /// How many bytes were read for those.
     tables: u64,
     slices: Vec<Slice>,
+    /// How the keys of their baselines start.
+    archived: Option<(Notebook, String)>,
+}
+
+impl<N> Area<N> {
+    fn discard(self) {
+        if let Some((notebook, prefix)) = self.archived {
+            notebook.archive.remove(&prefix);
+        }
+    }
 }
 
 impl<N> Patrol<N> {
-    pub fn new(purpose: Purpose) -> Self {
+    pub fn new(setup: &Setup) -> Self {
         Self {
-            purpose,
+            purpose: setup.purpose,
+            notebook: setup.notebook.clone(),
             hasher: Hasher::new(),
             areas: Vec::new(),
             records: 0,
-            roll_call_due: None,
+            roll_call_at: None,
             rests_since: Instant::now(),
             gaps: Vec::new(),
             bytes: 0,
             tables: Cell::new(0),
         }
+    }
+
+    pub fn period(&self) -> Option<Duration> {
+        if let Purpose::Watch(period) = self.purpose { Some(period) } else { None }
+    }
+
+    pub fn oldest_sight(&self) -> Option<Instant> {
+        self.slices().filter_map(|slice| Some(slice.turn?.after)).min()
+    }
+
+    pub fn pace(&self) -> Pace {
+        let has_backlog =
+            self.period().is_some() && self.slices().any(|slice| slice.turn.is_none());
+        if has_backlog { Pace::Undecided } else { Pace::EverySweep }
+    }
+
+    fn slices(&self) -> impl Iterator<Item = &Slice> {
+        self.areas.iter().flat_map(|area| &area.slices)
     }
 
     pub fn take_baseline<'a, J: Judge<'a, Notes = N>>(&mut self, judge: &J) {
@@ -162,23 +194,26 @@ impl<N> Patrol<N> {
                 (Some(period), Some((now - self.rests_since).mul_f64(DUTY).max(LEAST_BUDGET)))
             }
         };
-        if self.roll_call_due.is_none_or(|due| period.is_some() && now >= due) {
+        let is_stale = |at| period.is_some_and(|period| now - at >= period / ROLL_CALLS_PER_PERIOD);
+        if self.roll_call_at.is_none_or(is_stale) {
             self.roll_call(judge, now)?;
         }
 
         let mut due = Vec::new();
         for (number, area) in self.areas.iter().enumerate() {
             let slices = area.slices.iter().enumerate();
-            due.extend(slices.filter_map(|(index, slice)| {
-                Some((slice.urgency(now, period.is_some())?, number, index))
-            }));
+            due.extend(
+                slices.filter_map(|(index, slice)| {
+                    Some((slice.urgency(now, period)?, number, index))
+                }),
+            );
         }
         due.sort_unstable();
         let mut strangers = Vec::new();
         for (_, number, index) in due {
             let Area { module, notes, slices, .. } = &mut self.areas[number];
             // A module's memory is freed, or given to another, without a word.
-            if slices[index].visit(judge, notes, &mut self.hasher, now, period.map(around))
+            if slices[index].visit(judge, notes, &mut self.hasher, now, period)
                 && !is_still_loaded(look, module)
             {
                 strangers.push(number);
@@ -189,21 +224,19 @@ impl<N> Patrol<N> {
         }
         strangers.sort_unstable();
         strangers.dedup();
-        strangers.into_iter().rev().for_each(|number| drop(self.areas.remove(number)));
+        for number in strangers.into_iter().rev() {
+            self.areas.remove(number).discard();
+        }
 
         let mut observation = Observation { gaps: self.gaps.clone(), ..Observation::default() };
-        let slices = || self.areas.iter().flat_map(|area| &area.slices).filter_map(Slice::trouble);
+        let slices = || self.slices().filter_map(Slice::trouble);
         observation.suspects.extend(slices().flat_map(|trouble| trouble.suspects(now).cloned()));
         observation
             .gaps
             .extend(slices().find_map(|trouble| trouble.gap).map(|error| error.to_string()));
         let patience = if period.is_some() { LONGEST_PATCH } else { Duration::ZERO };
-        let mut excused = self
-            .areas
-            .iter()
-            .flat_map(|area| &area.slices)
-            .filter_map(|slice| slice.provisional_since);
-        if excused.any(|since| since.elapsed() >= patience) {
+        let excused = self.slices().filter_map(|slice| slice.provisional_since).min();
+        if excused.is_some_and(|since| since.elapsed() >= patience) {
             observation.is_delayed = period.is_none() && observation.gaps.is_empty();
             observation.gaps.push(
                 "a site is out of step with its record, while the kernel says that it is patching"
@@ -240,7 +273,9 @@ impl<N> Patrol<N> {
             let stays = |(module, number): &(Module, u64)| {
                 unknown.contains_key(&(module.address, *number)) || listed.damage.is_some()
             };
-            self.areas.retain(|area| area.module.as_ref().is_none_or(stays));
+            self.areas
+                .extract_if(.., |area| !area.module.as_ref().is_none_or(stays))
+                .for_each(Area::discard);
             for (module, number) in self.areas.iter().filter_map(|area| area.module.as_ref()) {
                 unknown.remove(&(module.address, *number));
             }
@@ -253,9 +288,7 @@ impl<N> Patrol<N> {
         if std::mem::replace(&mut self.records, records) != records {
             self.areas.iter_mut().flat_map(|area| &mut area.slices).for_each(Slice::doubt_records);
         }
-        let period =
-            if let Purpose::Watch(period) = self.purpose { period } else { Duration::ZERO };
-        self.roll_call_due = Some(now + period / ROLL_CALLS_PER_PERIOD);
+        self.roll_call_at = Some(now);
         Ok(())
     }
 
@@ -284,7 +317,7 @@ impl<N> Patrol<N> {
         });
         let is_there = is_still_loaded(judge.look(), &owner);
         if outcome.is_err() || !is_there {
-            self.areas.truncate(known);
+            self.areas.drain(known..).for_each(Area::discard);
         }
         match outcome {
             Err(Unreadable::Memory(error)) if is_there => {
@@ -317,6 +350,10 @@ impl<N> Patrol<N> {
             judge.notes(module.as_ref().map(|(module, _)| module), &range)
         })?;
         let tables = self.tables.get() - earlier_tables;
+        // Without a number, a module cannot be told from its next load.
+        let load = module.as_ref().map_or(Some(0), |&(_, number)| Some(number).filter(|&n| n != 0));
+        let archived =
+            self.notebook.clone().zip(load.map(|load| format!("{}/{load}/", range.start)));
         let (mut slices, mut start) = (Vec::new(), range.start);
         while start < range.end {
             let len = (judge.cut(&notes, start + SLICE_SIZE) - start)
@@ -324,12 +361,12 @@ impl<N> Patrol<N> {
                 .min(range.end - start);
             let mut slice = Slice::new(start..start + len);
             if keeps_baseline && self.purpose != Purpose::Once {
-                slice.take_baseline(judge);
+                slice.take_baseline(judge, archived.as_ref());
             }
             slices.push(slice);
             start = start + len;
         }
-        self.areas.push(Area { module, range, notes, tables, slices });
+        self.areas.push(Area { module, range, notes, tables, slices, archived });
         Ok(())
     }
 }

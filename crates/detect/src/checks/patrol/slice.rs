@@ -5,8 +5,11 @@ use std::time::{Duration, Instant};
 
 use exoscope_memory::{ReadError, VirtAddr};
 
+use super::baseline::Baseline;
 use super::bytes::Hasher;
 use super::{Case, Fault, Judge};
+use crate::archive::Notebook;
+use crate::checks::Turn;
 use crate::{Fact, Finding};
 
 /// For this long, what was found is judged afresh in every look, as its confirmation needs.
@@ -15,7 +18,7 @@ const LEAST_JUDGEMENTS: u32 = 4;
 
 pub(super) struct Slice {
     /// Nothing until its first visit.
-    due: Option<Instant>,
+    pub turn: Option<Turn>,
     trouble: Option<Box<Trouble>>,
     range: Range<VirtAddr>,
     /// Of the bytes that were last judged, while that verdict stands.
@@ -23,8 +26,7 @@ pub(super) struct Slice {
     rests_on_records: bool,
     /// Since when each verdict has excused something as being patched.
     pub provisional_since: Option<Instant>,
-    /// Compressed, since all of them together would be most of the heap.
-    baseline: Option<Box<[u8]>>,
+    baseline: Option<Baseline>,
     /// The parts that were wrong from the start, whose baseline is no good. Nothing until that is known.
     tainted: Option<Vec<Range<VirtAddr>>>,
 }
@@ -41,7 +43,7 @@ pub(super) struct Trouble {
 impl Slice {
     pub fn new(range: Range<VirtAddr>) -> Self {
         Self {
-            due: None,
+            turn: None,
             trouble: None,
             range,
             hash: None,
@@ -57,27 +59,33 @@ impl Slice {
     }
 
     /// If it wants a visit: whether that can wait, and since when.
-    pub fn urgency(&self, now: Instant, repeats: bool) -> Option<(bool, Instant)> {
-        match (self.due, &self.trouble) {
+    pub fn urgency(&self, now: Instant, period: Option<Duration>) -> Option<(bool, Instant)> {
+        match (self.due(period), &self.trouble) {
             (_, Some(trouble)) if trouble.is_in_doubt(now) => Some((false, trouble.judged_at)),
             (None, _) => Some((false, now)),
-            (Some(due), _) if repeats && due <= now => Some((true, due)),
+            (Some(due), _) if period.is_some() && due <= now => Some((true, due)),
             (_, trouble) => {
                 (trouble.is_some() || self.provisional_since.is_some()).then_some((true, now))
             }
         }
     }
 
+    fn due(&self, period: Option<Duration>) -> Option<Instant> {
+        self.turn.map(|turn| turn.due(period.unwrap_or_default()))
+    }
+
     pub fn doubt_records(&mut self) {
         if self.rests_on_records {
-            (self.hash, self.due) = (None, self.due.map(|_| Instant::now()));
+            (self.hash, self.turn) = (None, self.turn.map(Turn::at_once));
         }
     }
 
-    pub fn take_baseline<'a>(&mut self, judge: &impl Judge<'a>) {
-        if let Ok(sample) = judge.sample(self.range.start, || self.read(judge)) {
-            self.baseline = Some(lz4_flex::compress(&sample.bytes).into());
-        }
+    pub fn take_baseline<'a>(&mut self, judge: &impl Judge<'a>, area: Option<&(Notebook, String)>) {
+        let Range { start, end } = self.range;
+        let place = area.map(|(notebook, area)| (notebook.clone(), format!("{area}{start}-{end}")));
+        let sample = || Some(judge.sample(start, || self.read(judge)).ok()?.bytes);
+        self.baseline = Baseline::take(place, sample);
+        self.tainted = self.baseline.as_ref().and_then(Baseline::taints);
     }
 
     /// Says whether it has found trouble.
@@ -89,11 +97,10 @@ impl Slice {
         now: Instant,
         period: Option<Duration>,
     ) -> bool {
-        let is_due = self.due.is_none_or(|due| due <= now);
+        let is_due = self.due(period).is_none_or(|due| due <= now);
         if is_due {
             // The first visits come together, and the later ones should not.
-            let share = if self.due.is_none() { fastrand::f64() } else { 1.0 };
-            self.due = Some(now + period.unwrap_or_default().mul_f64(share));
+            self.turn = Some(self.turn.map_or_else(|| Turn::scattered(now), |_| Turn::next(now)));
         }
         let stands =
             self.trouble.as_ref().is_none_or(|trouble| !is_due && !trouble.is_in_doubt(now));
@@ -135,12 +142,10 @@ impl Slice {
         self.hash = None;
         let sample =
             judge.sample(start, || self.read(judge).inspect(|bytes| hash = hasher.of(bytes)))?;
-        let mut before = self
-            .baseline
-            .as_ref()
-            .and_then(|packed| lz4_flex::decompress(packed, sample.bytes.len()).ok());
+        let mut before =
+            self.baseline.as_ref().and_then(|baseline| baseline.bytes(sample.bytes.len()));
         let mut has_adopted = false;
-        if let Some(before) = &mut before {
+        if let (Some(before), Some(baseline)) = (&mut before, &mut self.baseline) {
             for extent in self.tainted.iter().flatten() {
                 let part = (extent.start.max(start) - start) as usize
                     ..(extent.end.min(self.range.end) - start) as usize;
@@ -148,7 +153,7 @@ impl Slice {
                 before[part.clone()].copy_from_slice(&sample.bytes[part]);
             }
             if has_adopted {
-                self.baseline = Some(lz4_flex::compress(before).into());
+                baseline.set(before);
             }
         }
         let is_unproven =
@@ -159,9 +164,13 @@ impl Slice {
             !fault.is_change
                 && self.tainted.as_ref().is_none_or(|tainted| tainted.contains(&fault.extent))
         };
-        self.tainted = Some(
-            verdict.faults.iter().filter(was_there).map(|fault| fault.extent.clone()).collect(),
+        let tainted = Vec::from_iter(
+            verdict.faults.iter().filter(was_there).map(|fault| fault.extent.clone()),
         );
+        if tainted != self.tainted.as_deref().unwrap_or_default() {
+            self.baseline.iter().for_each(|baseline| baseline.note_taints(&tainted));
+        }
+        self.tainted = Some(tainted);
         (self.hash, self.rests_on_records) =
             (Some(hash).filter(|_| !verdict.is_provisional), verdict.rests_on_records);
         self.provisional_since =

@@ -20,7 +20,7 @@ const DEVICE: &str = "exoscope-stub";
 /// The way to a QEMU guest's breakpoints.
 #[derive(Clone)]
 pub struct StubDoor {
-    pid: i32,
+    pub(crate) pid: i32,
     pub(crate) shelf: Shelf,
     /// A QMP socket that was free.
     qmp: Option<PathBuf>,
@@ -48,7 +48,7 @@ impl StubDoor {
                 option("PATH")
             ),
         };
-        let shelf = Shelf::of(&format!("qemu-{pid}-{}", process.start_ticks()));
+        let shelf = Shelf::of(&process.key());
         Self { pid, shelf, qmp: qmp.map(Into::into), socket: process.stub_socket(), setting }
     }
 

@@ -1,0 +1,209 @@
+//! `watch` as a service. Each test that finds guests by itself runs in a namespace that holds only its own.
+
+mod changes;
+mod fleet;
+mod libvirt;
+mod life;
+mod sinks;
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::ops::{Deref, DerefMut};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use exoscope_lab::{Guest, Kernel, Machine};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::{Outcome, PROGRAM, Result, Watching, has};
+
+/// A service with a folder of its own, whose first sink is its standard output.
+pub struct Served {
+    folder: TempDir,
+    watching: Watching,
+    metrics: String,
+}
+
+impl Deref for Served {
+    type Target = Watching;
+
+    fn deref(&self) -> &Watching {
+        &self.watching
+    }
+}
+
+impl DerefMut for Served {
+    fn deref_mut(&mut self) -> &mut Watching {
+        &mut self.watching
+    }
+}
+
+fn write_config(folder: &Path, settings: &str) -> Result<PathBuf> {
+    let path = folder.join("exoscope.toml");
+    let sink = "[[sink.jsonl]]\npath = '/dev/stdout'\nrecords = 'all'";
+    fs::write(&path, format!("state = 'state'\nmetrics = '127.0.0.1:0'\n{settings}\n{sink}\n"))?;
+    Ok(path)
+}
+
+fn launch(config: &Path) -> Result<(Watching, String)> {
+    let watching = Watching::start(&["--config"], config)?;
+    let line = watching.stderr.until(|line| line.starts_with("Metrics are at"))?.pop().unwrap();
+    Ok((watching, line.split('/').nth(2).unwrap().to_owned()))
+}
+
+impl Served {
+    pub fn start(settings: &str) -> Result<Self> {
+        Self::start_in(tempfile::tempdir()?, settings)
+    }
+
+    pub fn start_in(folder: TempDir, settings: &str) -> Result<Self> {
+        let (watching, metrics) = launch(&write_config(folder.path(), settings)?)?;
+        Ok(Self { folder, watching, metrics })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn kill(&mut self) -> Result {
+        self.signal(Signal::KILL)?;
+        self.end().map(drop)
+    }
+
+    pub fn start_again(&mut self) -> Result {
+        (self.watching, self.metrics) = launch(&self.path("exoscope.toml"))?;
+        Ok(())
+    }
+
+    pub fn reload(&self, settings: &str) -> Result {
+        write_config(self.folder.path(), settings)?;
+        self.signal(Signal::HUP)
+    }
+
+    /// Runs another command with its configuration.
+    pub fn run(&self, words: &str) -> Outcome {
+        Outcome::of(
+            Command::new(PROGRAM)
+                .args(words.split(' '))
+                .arg("--config")
+                .arg(self.path("exoscope.toml")),
+        )
+    }
+
+    /// Waits for a record that has these fields, unless one has come since the last call of `forget`.
+    pub fn expect(&mut self, fields: Value) -> Result<Value> {
+        match self.seen.iter().find(|record| has(record, &fields)) {
+            Some(record) => Ok(record.clone()),
+            None => {
+                self.next_where(fields["kind"].as_str().unwrap(), |record| has(record, &fields))
+            }
+        }
+    }
+
+    pub fn forget(&mut self) {
+        self.seen.clear();
+    }
+
+    /// Waits until it has seen a guest start a process.
+    pub fn follow(&mut self, guest: &exoscope_lab::Shell, name: &str) -> Result<u32> {
+        let pid = guest.start_idle(name)?;
+        self.expect(json!({"kind": "process-start", "pid": pid, "name": name})).map(|_| pid)
+    }
+
+    pub fn page(&self) -> Result<String> {
+        let (mut stream, mut page) = (TcpStream::connect(&self.metrics)?, String::new());
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+        stream.read_to_string(&mut page)?;
+        Ok(page.split_once("\r\n\r\n").unwrap().1.to_owned())
+    }
+
+    /// The sum of the series that start so.
+    pub fn metric(&self, start: &str) -> Result<f64> {
+        let page = self.page()?;
+        let values = page.lines().filter(|line| line.starts_with(&format!("exoscope_{start}")));
+        let values = Vec::from_iter(
+            values.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()),
+        );
+        anyhow::ensure!(!values.is_empty(), "no {start} in {page}");
+        Ok(values.iter().sum())
+    }
+
+    pub fn workers(&self) -> Result<Vec<procfs::process::Process>> {
+        let is_own = |process: &procfs::process::Process| {
+            process
+                .stat()
+                .is_ok_and(|stat| stat.ppid as u32 == self.pid() && stat.comm == "exoscope-worker")
+        };
+        Ok(procfs::process::all_processes()?.flatten().filter(is_own).collect())
+    }
+}
+
+/// For a state that no event announces.
+fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    while Instant::now() < deadline {
+        if let Some(found) = look()? {
+            return Ok(found);
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    anyhow::bail!("never: {what}")
+}
+
+fn named(name: &str, machine: Machine) -> Machine {
+    let mut qemu_arguments = machine.qemu_arguments.clone();
+    qemu_arguments.extend(["-name".into(), name.replace(',', ",,")]);
+    Machine { qemu_arguments, ..machine }
+}
+
+/// A machine that stays in its firmware.
+fn empty(name: &str) -> Result<Guest> {
+    named(name, Machine { kernel: None, mib: 16, ..Machine::new(Kernel::V6_12) }).start()
+}
+
+/// A program in a terminal of tmux's.
+struct Terminal(TempDir);
+
+impl Terminal {
+    fn start(served: &Served, words: &str) -> Result<Self> {
+        let (terminal, config) = (Self(tempfile::tempdir()?), served.path("exoscope.toml"));
+        let line = format!(
+            "'{PROGRAM}' {words} --config '{}'; echo ended $?; sleep 600",
+            config.display()
+        );
+        terminal.tmux(&["new-session", "-d", "-x", "130", "-y", "40", &line]);
+        Ok(terminal)
+    }
+
+    fn tmux(&self, words: &[&str]) -> String {
+        let mut tmux = Command::new("tmux");
+        let outcome = Outcome::of(
+            tmux.args(["-u", "-f", "/dev/null", "-S"])
+                .arg(self.0.path().join("socket"))
+                .args(words),
+        );
+        assert_eq!(outcome.status, Some(0), "{outcome:?}");
+        outcome.stdout
+    }
+
+    fn wait_for(&self, texts: &[&str]) -> Result<String> {
+        let screen = || self.tmux(&["capture-pane", "-p"]);
+        let has_all = |screen: &String| texts.iter().all(|text| screen.contains(text));
+        eventually("the screen", || Ok(Some(screen()).filter(has_all)))
+            .map_err(|error| error.context(screen()))
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        let _ = Command::new("tmux")
+            .arg("-S")
+            .arg(self.0.path().join("socket"))
+            .arg("kill-server")
+            .status();
+    }
+}

@@ -1,0 +1,81 @@
+//! Keeps baselines outside the watcher, so that they take none of its memory and outlive it.
+//!
+//! Entries are a stored format. Each is a `postcard` of plain tuples, or a block of LZ4.
+
+use std::sync::Arc;
+
+use exoscope_linux::{Kernel, TaskId};
+use exoscope_memory::{Buffer, VirtAddr};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::Finding;
+
+const VERSION: u32 = 1;
+/// The version, the boot, and its clock.
+const BOOT: &str = "boot";
+
+/// The entries of one machine.
+pub trait Archive: Send + Sync {
+    /// One entry.
+    fn get(&self, key: &str) -> Option<Vec<u8>>;
+
+    /// Says whether there was room for it.
+    fn put(&self, key: &str, bytes: &[u8]) -> bool;
+
+    /// Removes each entry whose key starts with this.
+    fn remove(&self, prefix: &str);
+
+    /// The same bytes, in memory that the watchers of other guests share.
+    fn share(&self, bytes: &[u8]) -> Option<Buffer>;
+}
+
+/// An archive whose entries belong to the boot that is being watched.
+#[derive(Clone)]
+pub(crate) struct Notebook {
+    pub archive: Arc<dyn Archive>,
+    boot: String,
+}
+
+impl Notebook {
+    /// Drops the entries unless they are of this boot, at this time or an earlier one.
+    pub fn open(archive: Arc<dyn Archive>, kernel: &Kernel, ticks: u64) -> Self {
+        // A kernel that has no secret cannot be told from its next boot.
+        let is_unique = kernel.continues(kernel);
+        let boot = Finding::id_of(format_args!("{:?}", kernel.boot_identity()));
+        let notebook = Self { archive, boot };
+        let is_continued = |(version, boot, then): (u32, String, u64)| {
+            is_unique && version == VERSION && boot == notebook.boot && then <= ticks
+        };
+        if !notebook.read(BOOT).is_some_and(is_continued) {
+            notebook.archive.remove("");
+        }
+        notebook.note_time(ticks);
+        notebook
+    }
+
+    pub fn note_time(&self, ticks: u64) {
+        self.write(BOOT, &(VERSION, &self.boot, ticks));
+    }
+
+    pub fn read<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        postcard::from_bytes(&self.archive.get(key)?).ok()
+    }
+
+    pub fn write(&self, key: &str, value: &impl Serialize) {
+        if let Ok(bytes) = postcard::to_stdvec(value) {
+            self.archive.put(key, &bytes);
+        }
+    }
+}
+
+/// A task's address, pid, start and count of execs.
+pub(crate) type StoredTask = (VirtAddr, u32, u64, u64);
+
+pub(crate) fn store_task(task: &TaskId) -> StoredTask {
+    (task.address, task.pid, task.start_time, task.execs)
+}
+
+pub(crate) fn restore_task((address, pid, start_time, execs): StoredTask) -> TaskId {
+    TaskId { address, pid, start_time, execs, in_exec: false }
+}

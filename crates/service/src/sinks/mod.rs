@@ -1,0 +1,144 @@
+//! Delivers records. A batch counts as delivered only once the far end has confirmed it, as far as it can.
+
+mod jsonl;
+pub(crate) mod nats;
+mod syslog;
+mod webhook;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::config::{Config, Destination, Sink};
+use crate::journal::Journal;
+use crate::record::Subject;
+use crate::{Error, Record, tame};
+
+/// How long a server may take over anything.
+const PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LAST_RETRY: Duration = Duration::from_secs(10);
+const IDLE_WAIT: Duration = Duration::from_secs(5);
+
+/// Answers a question of `top`'s, in JSON.
+pub(crate) type Answerer = Arc<dyn Fn(&[u8]) -> Vec<u8> + Send + Sync>;
+
+pub(crate) trait Outlet: Send {
+    /// Returns how many of them the far end will never take. After an error, all are sent again.
+    fn deliver(&mut self, records: &[Record]) -> Result<u64, String>;
+
+    /// Connects, if it needs a connection even while it has nothing to deliver.
+    fn tend(&mut self) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn batch_size(&self) -> usize {
+        256
+    }
+}
+
+/// Checks the settings and reads the files that they name. It connects to nothing.
+pub(crate) fn open(
+    sink: &Sink,
+    host: &str,
+    answerer: Option<Answerer>,
+) -> Result<Box<dyn Outlet>, String> {
+    Ok(match &sink.destination {
+        Destination::JsonLines(settings) => Box::new(jsonl::JsonLines(settings.path.clone())),
+        Destination::Syslog(settings) => Box::new(syslog::Sender::new(settings)?),
+        Destination::Webhook(settings) => Box::new(webhook::Poster::new(settings)?),
+        Destination::Nats(settings) => Box::new(nats::Publisher::new(settings, host, answerer)?),
+    })
+}
+
+/// A finding that is plainly a test, and that is grave enough for every sink.
+pub(crate) fn test_finding(host: &str) -> Record {
+    let (id, summary) =
+        (format!("{:016x}", fastrand::u64(..)), "this is a test, and no guest has been touched");
+    let fields = json!({
+        "id": id, "check": "test", "severity": "critical", "summary": summary, "technique": "",
+        "evidence": "somebody ran `exoscope test-sinks`",
+    });
+    let guest = Subject { name: "exoscope-test".into(), uuid: None };
+    Record::new("finding", host, Some(&guest), fields, &format!("test (critical): {summary}"))
+}
+
+/// Sends one test finding straight to each sink, all at once. Gives each sink's name and its failure.
+pub fn test_sinks(config: &Config) -> Vec<(String, Option<String>)> {
+    let (host, record) = (config.host(), [test_finding(&config.host())]);
+    let test = |sink| match open(sink, &host, None)?.deliver(&record)? {
+        0 => Ok(()),
+        _ => Err("the server refuses the record as it is".to_owned()),
+    };
+    thread::scope(|scope| {
+        let tests =
+            Vec::from_iter(config.sinks.iter().map(|sink| (sink, scope.spawn(|| test(sink)))));
+        let failure = |test: thread::ScopedJoinHandle<'_, _>| {
+            test.join().unwrap_or(Err("it has crashed".into())).err()
+        };
+        tests
+            .into_iter()
+            .map(|(sink, test)| (sink.name.clone(), failure(test).as_deref().map(tame)))
+            .collect()
+    })
+}
+
+/// Feeds one sink from the journal, until it is dropped.
+pub(crate) struct Pump {
+    pub sink: Sink,
+    is_stopped: Arc<AtomicBool>,
+}
+
+impl Pump {
+    pub fn start(
+        sink: Sink,
+        mut outlet: Box<dyn Outlet>,
+        journal: Arc<Journal>,
+    ) -> Result<Self, Error> {
+        let pump = Self { sink, is_stopped: Arc::default() };
+        let (name, is_stopped) = (pump.sink.name.clone(), pump.is_stopped.clone());
+        journal.enrol(&name, pump.sink.filter);
+        crate::spawn("sink", move || {
+            let (mut retry, is_on) = (FIRST_RETRY, || !is_stopped.load(Ordering::Relaxed));
+            while is_on() {
+                let outcome = step(&mut *outlet, &journal, &name, &is_on);
+                if is_on() {
+                    journal.note_problem(&name, outcome.as_ref().err().map(|cause| tame(cause)));
+                }
+                if outcome.is_ok() {
+                    retry = FIRST_RETRY;
+                } else {
+                    // A fleet must not come back to its server all at once.
+                    thread::sleep(retry.mul_f64(0.5 + fastrand::f64()));
+                    retry = (retry * 2).min(LAST_RETRY);
+                }
+            }
+        })?;
+        Ok(pump)
+    }
+}
+
+impl Drop for Pump {
+    fn drop(&mut self) {
+        self.is_stopped.store(true, Ordering::Relaxed);
+    }
+}
+
+fn step(
+    outlet: &mut dyn Outlet,
+    journal: &Journal,
+    name: &str,
+    is_on: &dyn Fn() -> bool,
+) -> Result<(), String> {
+    outlet.tend()?;
+    if let Some(batch) =
+        journal.next_batch(name, outlet.batch_size(), IDLE_WAIT)?.filter(|_| is_on())
+    {
+        let refused = if batch.records.is_empty() { 0 } else { outlet.deliver(&batch.records)? };
+        journal.advance(name, &batch, refused);
+    }
+    Ok(())
+}

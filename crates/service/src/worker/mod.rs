@@ -1,0 +1,130 @@
+//! The process that parses one guest's memory. Before it gets any, it gives up every right.
+
+mod confine;
+mod watching;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+
+use exoscope::Event;
+use exoscope::internal::DumpFiles;
+use exoscope_detect::Archive;
+use exoscope_memory::Buffer;
+use exoscope_sources::{Borrower, Wire};
+use memmap2::MmapOptions;
+use serde::de::DeserializeOwned;
+use serde_bytes::ByteBuf;
+use serde_json::Value;
+
+pub(crate) use self::confine::find_user;
+use self::watching::Watching;
+use crate::Error;
+use crate::board::Board;
+use crate::protocol::{Job, Report, Task};
+
+/// The program must call [`work`] if this is its one argument.
+pub const WORKER_ARGUMENT: &str = "worker";
+
+/// An event's kind, its fields and its words.
+pub type Worded = (&'static str, Value, String);
+
+/// The way to the supervisor.
+struct Supervisor(Wire);
+
+/// Does the job that comes on standard output, which is a socket.
+pub fn work(render: fn(&Event) -> Option<Worded>) -> io::Result<()> {
+    confine::close_inherited()?;
+    rustix::thread::set_name(c"exoscope-worker")?;
+    let supervisor = Arc::new(Supervisor(Wire(io::stdout().as_fd().try_clone_to_owned()?.into())));
+    let (job, descriptors) = supervisor.0.receive_with()?;
+    let in_panic = supervisor.clone();
+    std::panic::set_hook(Box::new(move |panic| {
+        in_panic.tell(&Report::Failed(Error::new(
+            format!("its worker has {panic}"),
+            "report this as a bug",
+        )));
+    }));
+    if let Err(error) = do_job(job, descriptors, &supervisor, render) {
+        supervisor.tell(&Report::Failed(error));
+    }
+    Ok(())
+}
+
+fn do_job(
+    Job { user, task }: Job,
+    descriptors: Vec<OwnedFd>,
+    supervisor: &Arc<Supervisor>,
+    render: fn(&Event) -> Option<Worded>,
+) -> Result<(), Error> {
+    let mut descriptors = descriptors.into_iter();
+    let mut next = || descriptors.next().ok_or_else(|| broken(io::ErrorKind::InvalidData.into()));
+    let borrower = Borrower::new(Wire(next()?.into()));
+    let confine = |file_limit| {
+        confine::confine(user, file_limit).map_err(|error| {
+            let hint = "the host needs seccomp filters; as root, the service needs CAP_SETUID and CAP_SETGID";
+            Error::new(format!("its worker cannot give up its rights: {error}"), hint)
+        })
+    };
+    match task {
+        Task::Watch { settings, is_retry } => {
+            let board = Board::map(&next()?.into()).map_err(broken)?;
+            let options = settings
+                .check_options()
+                .map_err(|cause| Error::new(cause, "mend the configuration"))?;
+            confine(0)?;
+            Watching::new(supervisor.clone(), borrower, board, settings, options, is_retry, render)?
+                .run()
+        }
+        Task::Dump { path, limit } => {
+            let files = DumpFiles::adopt([next()?.into(), next()?.into()], Path::new(&path));
+            confine(limit)?;
+            supervisor.tell(&Report::Dumped(files.fill(&borrower.open().map_err(broken)?)?.sha256));
+            Ok(())
+        }
+    }
+}
+
+fn broken(error: io::Error) -> Error {
+    Error::new(
+        format!("its worker cannot take it over: {error}"),
+        "check the limits on files and memory",
+    )
+}
+
+impl Supervisor {
+    /// If the supervisor has gone, the worker's input has ended too.
+    fn tell(&self, report: &Report) {
+        let _ = self.0.send(report, &[]);
+    }
+
+    fn ask<T: DeserializeOwned>(&self, report: &Report) -> Option<T> {
+        self.0.send(report, &[]).and_then(|()| self.0.receive()).ok()
+    }
+}
+
+impl Archive for Supervisor {
+    fn get(&self, key: &str) -> Option<Vec<u8>> {
+        self.ask::<Option<ByteBuf>>(&Report::Get(key.into()))?.map(ByteBuf::into_vec)
+    }
+
+    fn put(&self, key: &str, bytes: &[u8]) -> bool {
+        self.ask(&Report::Put(key.into(), ByteBuf::from(bytes))) == Some(true)
+    }
+
+    fn remove(&self, prefix: &str) {
+        self.tell(&Report::Remove(prefix.into()));
+    }
+
+    #[allow(unsafe_code)]
+    fn share(&self, bytes: &[u8]) -> Option<Buffer> {
+        self.tell(&Report::Share(bytes.len() as u64));
+        (&self.0.0).write_all(bytes).ok()?;
+        let ((), mut descriptors) = self.0.receive_with().ok()?;
+        let file = File::from(descriptors.pop()?);
+        // SAFETY: the supervisor has sealed the file against every change.
+        Some(unsafe { MmapOptions::new().map_copy(&file) }.ok()?.into())
+    }
+}
