@@ -1,10 +1,15 @@
 CARGO ?= cargo
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: build demo demo-xen study test test-slow bench bpbench lint setup kernels
+.PHONY: build deb demo demo-xen study test test-slow bench bpbench lint setup kernels
 
 build:
 	$(CARGO) build --release --locked
+
+deb:
+	@lab/setup.sh --only dpkg-dev binutils gcc libc6-dev
+	$(CARGO) build --release --locked --package exoscope-cli
+	packaging/build-deb.sh $(TARGET_DIR)/release/exoscope $(TARGET_DIR)
 
 demo-xen: HYPERVISOR = xen
 demo demo-xen: setup
@@ -25,7 +30,7 @@ test-slow: kernels
 	$(CARGO) test --workspace --locked -- --ignored
 
 bench:
-	@lab/setup.sh strace time python3-venv g++
+	@lab/setup.sh iproute2 strace time python3-venv g++
 	$(CARGO) build --release --locked --package exoscope-cli --example stages
 	$(CARGO) bench --locked --package exoscope-cli --bench reach -- $(ONLY)
 
@@ -38,11 +43,12 @@ lint:
 	@lab/setup.sh shellcheck
 	$(CARGO) fmt --check
 	$(CARGO) clippy --workspace --all-targets --locked -- --deny warnings
-	shellcheck .ci/run lab/*.sh lab/guest/init lab/guest/*.sh crates/overhead/workloads/*.sh
+	shellcheck .ci/run lab/*.sh packaging/*.sh packaging/debian/p* lab/guest/init lab/guest/*.sh crates/overhead/workloads/*.sh
 	gcc -fsyntax-only -Wall -Wextra -Werror lab/guest/*.c
 
 setup:
 	@lab/setup.sh
 
-kernels: setup
+kernels:
+	@lab/setup.sh tmux qemu-utils libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients
 	@$(CARGO) run --quiet --locked --example fetch

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Installs the Debian or Ubuntu packages that the lab needs, and any that are named as arguments.
+# With --only first, it installs just those.
 set -eu
 
 fail() {
@@ -15,6 +16,10 @@ wanted="qemu-system-x86 debian-archive-keyring gcc binutils libc6-dev cpio xz-ut
 wanted="$wanted e2fsprogs openssh-client $*"
 # Another distribution's apt sources name no Debian mirror, but debootstrap knows one.
 grep -qx 'ID=debian' /etc/os-release || wanted="$wanted debootstrap"
+if [ "${1-}" = --only ]; then
+    shift
+    wanted=$*
+fi
 
 missing=
 for package in $wanted; do

@@ -50,3 +50,6 @@ pub use qemu_memory::QemuWords;
 pub use shell::Shell;
 pub use storage::{LOAD_DRIVERS, make_ext4};
 pub use tamper::{ModuleTable, ProcessTable};
+
+/// Set for a process that has a namespace of processes and mounts to itself.
+pub const IN_NAMESPACE: &str = "EXOSCOPE_TEST_IN_NAMESPACE";

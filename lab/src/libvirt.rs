@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use crate::host::{output, script};
-use crate::{Kernel, Lines, Shell, initramfs, launch};
+use crate::{IN_NAMESPACE, Kernel, Lines, Shell, initramfs, launch};
 
 const FOLDER: &str = "/run/lab";
 
@@ -22,7 +22,7 @@ pub struct Libvirt {
 impl Libvirt {
     /// Starts it, with QEMU under a user of its own if the namespace has more than one.
     pub fn start() -> Result<Self> {
-        ensure!(std::process::id() == 1, "libvirtd needs a namespace of its own");
+        ensure!(std::env::var_os(IN_NAMESPACE).is_some(), "libvirtd needs a namespace of its own");
         let prepare = r#"mount -t tmpfs lab /run
             mkdir -m 777 "$1" "$1/settings"
             id=64055

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
@@ -10,6 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::debian::{BASE_SUITE, Suite, unpacked_program};
+use crate::host::output;
 use crate::{Lines, cache, launch};
 
 /// Fetches them, unless the cache has them.
@@ -96,9 +97,15 @@ impl Server {
         Ok(&self.running.as_ref().context("the server is stopped")?.1)
     }
 
-    /// A folder that goes when the server does.
-    pub fn folder(&self) -> &Path {
-        self.folder.path()
+    /// Its process id.
+    pub fn pid(&self) -> Result<u32> {
+        Ok(self.running.as_ref().context("the server is stopped")?.0.id())
+    }
+
+    /// The size of its files.
+    pub fn stored_bytes(&self) -> Result<u64> {
+        let listing = output(Command::new("du").arg("-sb").arg(self.folder.path()))?;
+        Ok(listing.split('\t').next().unwrap_or_default().parse()?)
     }
 
     /// Stops it as its unit would, and returns what it had yet to print.

@@ -1,7 +1,8 @@
 //! Measures exoscope on real guests, against a baseline in the same run wherever there is one.
 //!
 //! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `volatility`, `attach`,
-//! `xentrace`, `xen`, `guard-qemu` and `guard-xen`.
+//! `xentrace`, `xen`, `guard-qemu`, `guard-xen`, `service-twenty`, `service-images`, `service-fleet` and
+//! `service-hour`.
 
 mod attach;
 mod checks;
@@ -9,6 +10,7 @@ mod cold;
 mod guard;
 mod list;
 mod measure;
+mod service;
 mod watch;
 mod xen;
 mod xentrace;
@@ -27,9 +29,12 @@ fn main() -> Result<()> {
     {
         return xen::in_dom0(target);
     }
+    if wanted == [service::IN_NAMESPACE] {
+        return service::in_namespace();
+    }
     let how = if exoscope_lab::has_kvm() { "run under KVM" } else { "are emulated" };
     println!("Guests {how}. Times are medians, taken on the host.");
-    let groups: [(&str, Group); 10] = [
+    let groups: [(&str, Group); 14] = [
         ("list", list::run),
         ("watch", watch::run),
         ("checks", checks::run),
@@ -40,6 +45,10 @@ fn main() -> Result<()> {
         ("xen", xen::run),
         ("guard-qemu", guard::on_qemu),
         ("guard-xen", guard::on_xen),
+        ("service-twenty", service::twenty_guests),
+        ("service-images", service::two_hundred_images),
+        ("service-fleet", service::ten_hosts),
+        ("service-hour", service::an_hour),
     ];
     for (name, run) in groups {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {

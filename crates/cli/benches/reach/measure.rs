@@ -1,8 +1,10 @@
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use exoscope_lab::Shell;
+use nix::time::ClockId;
+use nix::unistd::Pid;
 
 /// The median seconds of each job. They take turns, so that the host's noise falls on all alike.
 pub fn race<const N: usize>(
@@ -22,6 +24,11 @@ pub fn race<const N: usize>(
         times.sort_by(f64::total_cmp);
         times[rounds / 2]
     })
+}
+
+/// Of all the threads that a process has had.
+pub fn cpu_time(pid: u32) -> Result<Duration> {
+    Ok(ClockId::pid_cpu_clock_id(Pid::from_raw(pid as i32))?.now()?.into())
 }
 
 pub fn run_quietly(command: &mut Command) {

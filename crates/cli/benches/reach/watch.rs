@@ -10,7 +10,7 @@ use exoscope_lab::{Guest, Kernel, Lines, Machine, Ram};
 use procfs::process::{MMPermissions, Process};
 
 use crate::PROGRAM;
-use crate::measure::{fill, note, report, run_quietly};
+use crate::measure::{cpu_time, fill, note, report, run_quietly};
 
 const SPAN: Duration = Duration::from_secs(15);
 /// The first round judges all the code once.
@@ -98,20 +98,10 @@ pub fn cost(guest: &Guest, options: &[&str]) -> Result<(f64, f64)> {
         .spawn()?;
     let lines = Lines::new(watch.stdout.take().context("no output")?);
     lines.until(|line| line.contains("attached"))?;
-    let nanoseconds = || -> Result<u64> {
-        let of_thread = |thread: std::io::Result<fs::DirEntry>| -> Result<u64> {
-            Ok(fs::read_to_string(thread?.path().join("schedstat"))?
-                .split(' ')
-                .next()
-                .context("empty")?
-                .parse()?)
-        };
-        fs::read_dir(format!("/proc/{}/task", watch.id()))?.map(of_thread).sum()
-    };
     sleep(FIRST_ROUND);
-    let (start, before) = (Instant::now(), nanoseconds()?);
+    let (start, before) = (Instant::now(), cpu_time(watch.id())?);
     sleep(SPAN);
-    let share = (nanoseconds()? - before) as f64 / start.elapsed().as_nanos() as f64;
+    let share = (cpu_time(watch.id())? - before).div_duration_f64(start.elapsed());
     let heap_kib = Process::new(watch.id() as i32)?.status()?.rssanon.context("no RssAnon")?;
     watch.kill()?;
     watch.wait()?;

@@ -5,18 +5,17 @@
 
 use std::process::Command;
 
-use exoscope_lab::{Kernel, Machine, Monitor, Ram};
+use exoscope_lab::{IN_NAMESPACE, Kernel, Machine, Monitor, Ram};
 use rustix::process::{getgid, getuid};
 use serde_json::json;
 
 use crate::support::{Outcome, PROGRAM, Result, Watching, run};
 
-const INSIDE: &str = "EXOSCOPE_TEST_IN_NAMESPACE";
 const UUID: &str = "8f1d0c4e-52aa-4b7e-9d35-6c0a7be1f002";
 
 /// Runs the calling test again inside the namespace, where it runs `test`.
 pub fn alone(test: impl FnOnce() -> Result) -> Result {
-    if std::env::var_os(INSIDE).is_some() {
+    if std::env::var_os(IN_NAMESPACE).is_some() {
         return test();
     }
     const NAMESPACE: [&str; 4] = ["unshare", "--pid", "--kill-child", "--mount-proc"];
@@ -41,13 +40,15 @@ pub fn alone(test: impl FnOnce() -> Result) -> Result {
             format!("--setgid={}", getgid().as_raw()),
         ]);
     }
+    // As process 1, the shell reaps what a daemon leaves behind.
+    again.args(["sh", "-c", r#""$@"; exit $?"#, "sh"]);
     again.arg(std::env::current_exe()?).args([
         "--exact",
         "--include-ignored",
         "--nocapture",
         std::thread::current().name().unwrap(),
     ]);
-    let outcome = Outcome::of(again.env(INSIDE, "1"));
+    let outcome = Outcome::of(again.env(IN_NAMESPACE, "1"));
     assert!(outcome.stdout.contains(" 1 passed;"), "{}{}", outcome.stdout, outcome.stderr);
     print!("{}", outcome.stdout);
     Ok(())

@@ -122,7 +122,10 @@ impl Keeper {
                 }
                 Outcome::Unopened(error) => self.give_up(error.into(), retry),
                 Outcome::Failed(error) => self.give_up(error, retry),
-                Outcome::Detached => retry,
+                Outcome::Detached => {
+                    self.baselines.take().into_iter().for_each(Baselines::discard);
+                    retry
+                }
             };
             if wait == retry {
                 retry = (retry * 2).min(LAST_RETRY);

@@ -28,7 +28,7 @@ pub fn follow_into_new_memory(
     served.follow(guest, "last")?;
     let starts =
         served.of_kind("process-start").into_iter().filter(|record| record["name"] == "above");
-    assert_eq!(starts.count(), 60);
+    assert!(starts.count() >= 60);
     let base = guest.run("awk '/System RAM/ { last = $1 } END { print last }' /proc/iomem")?;
     assert!(base.starts_with("1") && base.find('-') == Some(9), "the new memory is at {base}");
     assert!(

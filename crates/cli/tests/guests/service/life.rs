@@ -46,11 +46,13 @@ fn a_service_watches_every_guest_and_outlives_its_own_troubles() -> Result {
         served.expect(json!({"kind": "detached", "vm": "db"}))?;
         served.signal(Signal::TERM)?;
         assert_eq!(served.end()?.0, Some(0));
-        assert_eq!(
-            fs::read_dir(served.path("state/baselines"))?.count(),
-            1,
-            "only web's should be left"
-        );
+        let is_webs = |file: fs::DirEntry| {
+            file.file_name().to_string_lossy().starts_with(&format!("qemu-{}-", web.pid()))
+        };
+        let mut left =
+            Vec::from_iter(fs::read_dir(served.path("state/baselines"))?.flatten().map(is_webs));
+        left.dedup();
+        assert_eq!(left, [true]);
         let history = served.run("history --json --since 1h").clean_rows();
         assert!(history.iter().all(|record| record["vm"] != "left-out"));
         assert_eq!(history.last().unwrap()["reason"], "the watch was stopped");

@@ -156,7 +156,7 @@ fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Res
 
 fn named(name: &str, machine: Machine) -> Machine {
     let mut qemu_arguments = machine.qemu_arguments.clone();
-    qemu_arguments.extend(["-name".into(), name.replace(',', ",,")]);
+    qemu_arguments.extend(["-name".into(), format!("guest={}", name.replace(',', ",,"))]);
     Machine { qemu_arguments, ..machine }
 }
 
