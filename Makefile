@@ -26,7 +26,7 @@ test: kernels
 	$(CARGO) test --workspace --locked
 
 test-slow: kernels
-	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot bzip2 lz4 g++
+	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot bzip2 lz4 g++ systemd-container dpkg-dev
 	$(CARGO) test --workspace --locked -- --ignored
 
 bench:

@@ -5,6 +5,7 @@
 
 mod cache;
 mod clamd;
+mod container;
 mod debian;
 mod fixtures;
 mod guest;
@@ -34,6 +35,7 @@ pub mod volatility;
 pub mod xen;
 
 pub use clamd::Clamd;
+pub use container::Container;
 pub use guest::Guest;
 pub use host::has_kvm;
 pub use jobs::jobs;

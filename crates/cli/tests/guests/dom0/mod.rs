@@ -8,6 +8,7 @@ mod kernel;
 mod life;
 mod mappings;
 mod reading;
+mod service;
 mod support;
 mod unusual;
 mod user;

@@ -4,6 +4,7 @@ mod changes;
 mod fleet;
 mod libvirt;
 mod life;
+mod package;
 mod sinks;
 
 use std::fs;
