@@ -21,7 +21,7 @@ const PACKAGES: &str = "systemd,dbus,procps,adduser,man-db,qemu-system-x86";
 pub struct Container {
     nspawn: Child,
     init: String,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Container {
@@ -57,6 +57,7 @@ impl Container {
             "--notify-ready=yes",
         ]);
         nspawn.args([
+            "--quiet",
             "--console=passive",
             "--capability=CAP_IPC_LOCK",
             "--link-journal=no",
@@ -72,12 +73,18 @@ impl Container {
             .env("SYSTEMD_NSPAWN_UNIFIED_HIERARCHY", "1");
         let nspawn = nspawn
             .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(fs::File::create(dir.join("log"))?)
             .spawn()
             .context("cannot run systemd-nspawn; `make test-slow` installs it")?;
-        let mut container = Self { nspawn, init: String::new(), _folder: folder };
+        let mut container = Self { nspawn, init: String::new(), folder };
         loop {
             let mut notice = [0; 1024];
-            let len = notices.recv(&mut notice).context("the container does not boot")?;
+            let log =
+                || fs::read_to_string(container.folder.path().join("log")).unwrap_or_default();
+            let len = notices
+                .recv(&mut notice)
+                .with_context(|| format!("the container does not boot: {}", log()))?;
             let notice = String::from_utf8_lossy(&notice[..len]);
             let init = notice.lines().find_map(|line| line.strip_prefix("X_NSPAWN_LEADER_PID="));
             container.init = init.unwrap_or(&container.init).to_owned();

@@ -26,6 +26,9 @@ pub trait Archive: Send + Sync {
     /// Removes each entry whose key starts with this.
     fn remove(&self, prefix: &str);
 
+    /// Whether an earlier watch has reported the finding of this id, and not its end.
+    fn is_open(&self, finding: &str) -> bool;
+
     /// The same bytes, in memory that the watchers of other guests share.
     fn share(&self, bytes: &[u8]) -> Option<Buffer>;
 }

@@ -143,7 +143,12 @@ impl Panel {
         };
         let mut unfolded = seat.runner.take_events();
         seat.ledger.record(observation, moment, &mut unfolded);
-        events.extend(unfolded.into_iter().filter_map(|event| self.folder.pass(event, moment.now)));
+        // Findings that came one by one now come all at once, and are no flood.
+        let is_open = |id: &str| self.notebook.as_ref().is_some_and(|it| it.archive.is_open(id));
+        events.extend(unfolded.into_iter().filter_map(|event| match event {
+            Event::Finding(finding) if is_open(&finding.id) => Some(Event::Finding(finding)),
+            event => self.folder.pass(event, moment.now),
+        }));
         Ok(Ok(shortfall))
     }
 

@@ -49,7 +49,7 @@ pub use kallsyms::{Symbol, Symbols};
 pub use kernel::Kernel;
 pub use list::{Damage, Walk};
 pub use locate::{
-    FoundBy, Search, attach, bios_clock, doubt_of_life, is_alive, is_superseded, is_tick,
+    FoundBy, Search, attach, bios_clock, doubt_of_life, is_alive, is_superseded, is_tick, refit,
     rests_in_kernel,
 };
 pub use log::*;

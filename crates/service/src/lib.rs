@@ -10,6 +10,7 @@ mod board;
 mod budget;
 pub mod config;
 mod control;
+mod exporter;
 mod guest;
 mod hub;
 mod journal;

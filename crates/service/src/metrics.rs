@@ -1,58 +1,13 @@
 //! Metrics for Prometheus. Their names and labels are public.
 
-use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
-use prometheus::{TEXT_FORMAT, TextEncoder};
-use tiny_http::{Header, Response, Server};
 
 use crate::hub::Hub;
 use crate::status::{GuestStatus, Phase};
-use crate::{Error, Level, tame};
-
-/// Serves them until it is dropped.
-pub(crate) struct Metrics {
-    pub wanted: SocketAddr,
-    pub bound: SocketAddr,
-    server: Arc<Server>,
-}
-
-impl Metrics {
-    pub fn serve(wanted: SocketAddr, hub: Arc<Hub>) -> Result<Self, Error> {
-        let server = Arc::new(Server::http(wanted).map_err(|error| {
-            Error::new(
-                format!("cannot serve metrics at {wanted}: {error}"),
-                r#"set `metrics` to another address, or to "off""#,
-            )
-        })?);
-        let metrics = Self {
-            wanted,
-            bound: server.server_addr().to_ip().unwrap_or(wanted),
-            server: server.clone(),
-        };
-        crate::spawn("metrics", move || {
-            for request in server.incoming_requests() {
-                let mut response = match request.url().split('?').next() {
-                    Some("/metrics") => Response::from_string(page(&hub)),
-                    _ => Response::from_string("See /metrics\n").with_status_code(404),
-                };
-                Header::from_bytes("Content-Type", TEXT_FORMAT)
-                    .into_iter()
-                    .for_each(|header| response.add_header(header));
-                let _ = request.respond(response);
-            }
-        })?;
-        Ok(metrics)
-    }
-}
-
-impl Drop for Metrics {
-    fn drop(&mut self) {
-        self.server.unblock();
-    }
-}
+use crate::{Level, tame};
 
 #[derive(Default)]
 struct Page(Vec<MetricFamily>);
@@ -150,7 +105,7 @@ impl Page {
     }
 }
 
-fn page(hub: &Hub) -> String {
+pub(crate) fn page(hub: &Hub) -> String {
     let (host, mut page) = (hub.host_status(), Page::default());
     page.add("info", "The release.", &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
     page.add(

@@ -1,5 +1,6 @@
 //! What the supervisor and a worker say to each other, beside the loan of the guest.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -19,8 +20,8 @@ pub(crate) struct Job {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Task {
-    /// With the board. A retry looks for a kernel once, and only where that is quick.
-    Watch { settings: Settings, is_retry: bool },
+    /// With the board, and the ids of the open findings. A retry looks for a kernel once, and only where that is quick.
+    Watch { settings: Settings, is_retry: bool, open: HashSet<String> },
     /// With the image and the manifest, which may grow to `limit`.
     Dump { path: PathBuf, limit: u64 },
 }

@@ -8,8 +8,11 @@ use serde_json::{Map, Value};
 
 /// What parts the lines of a record that has several.
 const NEXT_LINE: &str = "\n    ";
-/// The fields that say which record this is, and that are never cut.
-const NEVER_CUT: [&str; 4] = ["kind", "time", "record_id", "id"];
+/// The fields that the supervisor makes, and that are short.
+const NEVER_CUT: [&str; 4] = ["kind", "time", "record_id", "truncated"];
+/// These say what a record is about, and are cut last, unless they are longer than any real one.
+const CUT_LAST: [&str; 6] = ["host", "vm", "uuid", "id", "check", "severity"];
+const LONGEST_NAME: usize = 255;
 
 /// How much a kind of record matters. A sink takes one class, and those above.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -123,16 +126,16 @@ impl Record {
             self.fields.insert("truncated".into(), true.into());
             let cuttable =
                 self.fields.iter_mut().filter(|(name, _)| !NEVER_CUT.contains(&name.as_str()));
-            let Some((name, longest)) =
-                cuttable.max_by_key(|(name, value)| name.len() + json_line(value).len())
-            else {
-                return;
+            let rank = |(name, value): &(&String, &mut Value)| {
+                let is_name = CUT_LAST.contains(&name.as_str())
+                    && value.as_str().is_none_or(|text| text.len() <= LONGEST_NAME);
+                (!is_name, name.len() + json_line(value).len())
             };
+            let Some((name, longest)) = cuttable.max_by_key(rank) else { return };
             match longest {
                 Value::String(text) if text.len() > name.len() => {
                     text.truncate(text.floor_char_boundary(text.len() * 3 / 4));
                 }
-                _ if name == "truncated" => return,
                 _ => {
                     let name = name.clone();
                     self.fields.shift_remove(&name);
@@ -184,6 +187,18 @@ mod tests {
         let record = Record::new("paused", "hv", Some(&guest), forged, "a\nb\x1b\n    c");
         assert!(!record.json().contains("\"x\""), "{record:?}");
         assert_eq!(record.words, "a\\nb\\u{1b}\n    c");
+    }
+
+    #[test]
+    fn padding_does_not_get_a_guests_name_cut() {
+        let padding = Value::from_iter((0..200).map(|number| (number.to_string(), 0)));
+        let guest = Subject { name: "web-1-of-somebody-else".into(), uuid: None };
+        let mut record = Record::new("paused", "hv", Some(&guest), padding, "");
+        record.shorten(480);
+        assert_eq!(
+            (record.text("vm"), record.fields.get("truncated")),
+            (&*guest.name, Some(&json!(true)))
+        );
     }
 
     proptest! {

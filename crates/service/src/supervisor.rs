@@ -14,10 +14,10 @@ use sd_notify::NotifyState;
 use serde_json::json;
 
 use crate::config::Config;
+use crate::exporter::Exporter;
 use crate::guest::End;
 use crate::hub::{Console, Hub};
 use crate::journal::Journal;
-use crate::metrics::Metrics;
 use crate::outlets::Outlets;
 use crate::pacer::Pacer;
 use crate::roll::Roll;
@@ -32,7 +32,7 @@ pub struct Service {
     roll: Roll,
     pacer: Pacer,
     outlets: Option<Outlets>,
-    metrics: Option<Metrics>,
+    metrics: Option<Exporter>,
     _claim: Option<File>,
 }
 
@@ -68,6 +68,12 @@ impl Service {
             .state
             .iter()
             .try_for_each(|state| control::listen(state, service.hub.clone()))?;
+        if crate::worker::must_stay_root() {
+            service.hub.warn(
+                None,
+                "without CAP_SETUID and CAP_SETGID, workers keep the user root, with no capability",
+            );
+        }
         notify(&[NotifyState::Ready]);
         Ok(service)
     }
@@ -110,12 +116,14 @@ impl Service {
             return Err(Error::new("a change of `state` takes a restart", "restart the service"));
         }
         let prepared = self.outlets.as_ref().map(|outlets| outlets.prepare(&config)).transpose()?;
-        if config.metrics.0 != self.metrics.as_ref().map(|metrics| metrics.wanted) {
-            self.metrics = config
-                .metrics
-                .0
-                .map(|address| Metrics::serve(address, self.hub.clone()))
-                .transpose()?;
+        let old = self.metrics.as_ref().map(|metrics| metrics.wanted);
+        if config.metrics.0 != old {
+            // The new address may have the old one's port.
+            let start = |address| Exporter::start(address, self.hub.clone());
+            self.metrics = None;
+            let started = config.metrics.0.map(start).transpose();
+            self.metrics =
+                started.inspect_err(|_| self.metrics = old.and_then(|old| start(old).ok()))?;
         }
         self.hub.journal.iter().for_each(|journal| journal.set_limits(config.history));
         self.hub.set_config(config);

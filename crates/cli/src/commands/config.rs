@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::failure::{Failure, Status};
 use crate::output::table::Column::Left;
-use crate::output::{self, Format, escaped, json, table};
+use crate::output::{self, Format, diagnostics, escaped, json, table};
 
 #[derive(clap::Args)]
 pub struct ConfigArg {
@@ -32,11 +32,19 @@ impl ConfigArg {
         self.config.as_deref().unwrap_or(Path::new(DEFAULT_PATH))
     }
 
-    /// With no file given and none installed, every default holds.
+    /// With no file given and none installed, every default holds. A service runs on after a bad
+    /// reload, so a fault in the file must not keep it from being looked at.
     pub fn load_or_default(&self) -> Result<Config, Failure> {
         let is_absent =
             self.config.is_none() && self.path().try_exists().is_ok_and(|exists| !exists);
-        Ok(if is_absent { Config::default() } else { Config::load(self.path())? })
+        if is_absent {
+            return Ok(Config::default());
+        }
+        Config::load(self.path()).or_else(|error| {
+            let config = Config::salvage(self.path()).ok_or(error.clone())?;
+            diagnostics::warning(&error.message);
+            Ok(config)
+        })
     }
 }
 

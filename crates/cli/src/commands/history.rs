@@ -1,6 +1,6 @@
 use exoscope_service::Query;
 use jiff::civil::{DateTime, Time};
-use jiff::{Timestamp, ZonedDateTime};
+use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 
 use super::config::ConfigArg;
 use crate::args;
@@ -19,9 +19,9 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = time)]
     since: Option<Timestamp>,
 
-    /// Up to this time
-    #[arg(long, value_name = "TIME", value_parser = time)]
-    until: Option<Timestamp>,
+    /// Up to this time; a time of day is the first after --since
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| time(text).map(|_| text.to_owned()))]
+    until: Option<String>,
 
     /// Only findings, and their ends
     #[arg(long)]
@@ -32,16 +32,14 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
-    if args.since.zip(args.until).is_some_and(|(since, until)| since > until) {
+    let now = ZonedDateTime::now();
+    let until = args.until.as_deref().and_then(|text| end_of_span(&now, args.since, text));
+    if args.since.zip(until).is_some_and(|(since, until)| since > until) {
         return Err(Failure::new("--since is later than --until", "give each its date"));
     }
     let state = args.config.load_or_default()?.state.unwrap_or_default();
-    let query = Query {
-        guest: args.name.clone(),
-        since: args.since,
-        until: args.until,
-        findings_only: args.findings,
-    };
+    let query =
+        Query { guest: args.name.clone(), since: args.since, until, findings_only: args.findings };
     let (mut lines, mut written, mut is_empty) = (String::new(), Ok(()), true);
     exoscope_service::history(&state, &query, |record| {
         is_empty = false;
@@ -61,6 +59,17 @@ pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
 fn time(text: &str) -> Result<Timestamp, &'static str> {
     time_before(&ZonedDateTime::now(), text).ok_or(
         r#"give an age such as 12h or 7d, "yesterday", 22:00, 2026-12-24, "2026-12-24 22:00" or RFC 3339"#,
+    )
+}
+
+fn end_of_span(now: &ZonedDateTime, since: Option<Timestamp>, text: &str) -> Option<Timestamp> {
+    let is_clock = text.trim().bytes().all(|byte| byte.is_ascii_digit() || byte == b':');
+    let day_after = since
+        .filter(|_| is_clock)
+        .and_then(|since| since.checked_add(SignedDuration::from_hours(24)).ok());
+    time_before(
+        &day_after.map_or(now.clone(), |time| time.to_zoned_datetime(now.time_zone().clone())),
+        text,
     )
 }
 
@@ -112,6 +121,10 @@ mod tests {
         for text in ["today", "2026-12-25", "00:00", "9h"] {
             assert_eq!(time_before(&now, text), "2026-12-24T22:00:00Z".parse().ok(), "{text}");
         }
+        assert_eq!(
+            end_of_span(&now, time_before(&now, "22:00"), "10:00"),
+            "2026-12-25T08:00:00Z".parse().ok()
+        );
         assert_eq!(time_before(&now, "2d"), "2026-12-23T07:00:00Z".parse().ok());
         assert_eq!(
             ["12", "", "last night", "25:00"].map(|text| time_before(&now, text)),

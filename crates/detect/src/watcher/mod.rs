@@ -75,8 +75,6 @@ pub struct Watcher {
     /// Whether it may search all RAM for a kernel.
     pub may_scan: bool,
     has_attached: bool,
-    /// Whether the shelved boot waits only for its kernel to be found in a fresh source.
-    is_reopening: bool,
     state: State,
     /// The boot whose machine has ended, until it is known whether it goes on.
     shelved: Option<Box<Session>>,
@@ -106,7 +104,6 @@ impl Watcher {
             archive: None,
             may_scan: true,
             has_attached: false,
-            is_reopening: false,
             state,
             shelved: None,
         }
@@ -125,13 +122,9 @@ impl Watcher {
     /// Goes on with the same machine, opened anew.
     pub fn replace_source(&mut self, source: Source) {
         self.source = source;
-        self.state = match std::mem::replace(&mut self.state, State::Ended) {
-            State::Watching(session) => {
-                (self.shelved, self.is_reopening) = (Some(session), true);
-                State::Waiting(Waiting::after_reboot())
-            }
-            other => other,
-        };
+        if let State::Watching(session) = &mut self.state {
+            session.refit(&self.source);
+        }
     }
 
     /// Whether memory has been plugged in or out since this was last asked.
@@ -259,11 +252,11 @@ impl Watcher {
         if let Some(archive) = &self.archive {
             kernel.share(&|bytes| archive.share(bytes));
         }
-        let (source, was_away) = (&self.source, !std::mem::take(&mut self.is_reopening));
+        let source = &self.source;
         if let Some(session) =
             self.shelved.take_if(|session| session.is_continued_by(source, &kernel))
         {
-            events.extend(was_away.then_some(Event::Restored));
+            events.push(Event::Restored);
             return Ok(session.resume(kernel));
         }
         self.close_shelved(events);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{Happening, Kernel, Process, Unreadable, doubt_of_life};
+use exoscope_linux::{Happening, Kernel, Process, Unreadable, doubt_of_life, refit};
 use exoscope_memory::{ReadPlan, Source};
 
 use super::exact::{self, Feed};
@@ -163,6 +163,10 @@ impl Session {
         let ticks = kernel.look(source, &mut ReadPlan::default(), |look| look.ticks());
         kernel.continues(&self.kernel)
             && matches!(ticks, Ok(Ok(ticks)) if ticks >= self.pulse.ticks())
+    }
+
+    pub fn refit(&mut self, source: &Source) {
+        refit(source, &mut self.kernel);
     }
 
     pub fn save(&self) {

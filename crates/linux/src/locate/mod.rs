@@ -63,12 +63,8 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
     let mut kernel = found.map_err(|failure| {
         if source.run() == Some(Run::Unstarted) { AttachError::Unstarted } else { failure }
     })?;
-    ram_layout::choose(source, &mut kernel);
+    fit(source, &mut kernel);
     kernel.has_interrupt_gates = !source.is_paravirtualized;
-    if source.is_paravirtualized {
-        // Its firmware's map has the guest's own numbers for frames, and the source the machine's.
-        kernel.missing_ram = 0;
-    }
 
     let memory = kernel.memory(source);
     match read_trampoline(memory, &kernel) {
@@ -83,6 +79,20 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
         kernel.warnings.push("this kernel is shutting down, or has stopped".into());
     }
     Ok(kernel)
+}
+
+/// Moves a kernel to the same machine, opened anew. Its symbols and types are not taken on trust again.
+pub fn refit(source: &Source, kernel: &mut Kernel) {
+    kernel.ram_layout = kernel.ram_layout.min(source.layouts.len().saturating_sub(1));
+    fit(source, kernel);
+}
+
+fn fit(source: &Source, kernel: &mut Kernel) {
+    ram_layout::choose(source, kernel);
+    if source.is_paravirtualized {
+        // Its firmware's map has the guest's own numbers for frames, and the source the machine's.
+        kernel.missing_ram = 0;
+    }
 }
 
 /// What the first MiB says of a kernel.

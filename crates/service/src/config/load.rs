@@ -42,6 +42,15 @@ impl Config {
         })
     }
 
+    /// The defaults, with the `state` of a file that has some other fault, if that much can be read.
+    pub fn salvage(path: &Path) -> Option<Self> {
+        let text = read_text(path, MAX_CONFIG).ok()?;
+        let (table, _) = toml::de::DeTable::parse_recoverable(&text);
+        let state = table.get_ref().get("state").and_then(|state| state.get_ref().as_str());
+        let (usual, folder) = (Self::default(), path.parent()?);
+        Some(Self { state: state.map(|state| folder.join(state)).or(usual.state.clone()), ..usual })
+    }
+
     pub(super) fn parse(text: &str, folder: &Path) -> Result<Self, String> {
         let parsed = toml::from_str(text)
             .map_err(|error: toml::de::Error| (error.span(), reword(error.message())));

@@ -119,7 +119,13 @@ impl Config {
     pub fn passing(mut guests: GuestSection, budget: Budget) -> Self {
         guests.max_events = Some(0);
         let guests = vec![Spanned::new(0..0, guests)];
-        Self { state: None, metrics: Listen(None), budget, guests, ..Self::default() }
+        Self { guests, ..Self::default() }.only_watching(budget)
+    }
+
+    /// One that watches the same guests in the same way, and does nothing else.
+    pub fn only_watching(self, budget: Budget) -> Self {
+        let Self { host, user, guests, .. } = self;
+        Self { host, user, guests, state: None, metrics: Listen(None), budget, ..Self::default() }
     }
 
     /// The name that its records carry.

@@ -66,6 +66,7 @@ fn no_message_quotes_a_secret() {
         "[[sink.nats]]\nservers = [\"ftp://a:hunter2@h\"]",
         "[[sink.nats]]\nservers = [\"h\"]\ntokken = \"hunter2\"",
         "[[sink.nats]]\nservers = [\"h\"]\ntoken = 4444444",
+        "[[sink.nats]]\nservers = [\"h\"]\ncredentials = \"hunter2\"",
     ] {
         let error = parse(text).unwrap_err();
         assert!(

@@ -4,9 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rusqlite::{Connection, OpenFlags, Result, Row, params, params_from_iter};
+use rusqlite::types::Value;
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Result, Row, params, params_from_iter};
 
-use super::{Change, Entry, Query};
+use super::{Change, Entry, Place, Query};
 use crate::config::Filter;
 use crate::{Class, Record};
 
@@ -17,12 +18,19 @@ const TABLES: &str = "
         class INTEGER NOT NULL, level INTEGER, size INTEGER NOT NULL, json TEXT NOT NULL, words TEXT NOT NULL);
     CREATE INDEX by_time ON records (time);
     CREATE INDEX by_guest ON records (vm, class, seq, size);
-    CREATE TABLE sinks (name TEXT PRIMARY KEY, seq INTEGER NOT NULL);
+    CREATE TABLE sinks (name TEXT PRIMARY KEY, seq INTEGER NOT NULL, findings_seq INTEGER NOT NULL);
     CREATE TABLE open (
         machine TEXT NOT NULL, id TEXT NOT NULL, json TEXT NOT NULL, words TEXT NOT NULL,
         PRIMARY KEY (machine, id));";
-/// With a sink's place, class and level.
-const WAITING: &str = "seq > ?1 AND class >= ?2 AND (level IS NULL OR level >= ?3)";
+/// With what [`waiting_values`] gives.
+const WAITING: &str =
+    "seq > ? AND (class < 2 OR seq > ?) AND class >= ? AND (level IS NULL OR level >= ?)";
+
+fn waiting_values(place: Place, filter: Filter) -> impl Iterator<Item = Value> {
+    [place.all, place.findings, filter.class as i64, filter.level as i64]
+        .into_iter()
+        .map(Value::from)
+}
 
 pub(super) struct Database(Connection);
 
@@ -66,12 +74,15 @@ impl Database {
 
     /// The last place that a record or a sink has had.
     pub fn last_seq(&self) -> Result<i64> {
-        let query = "SELECT max(coalesce((SELECT max(seq) FROM records), 0), coalesce((SELECT max(seq) FROM sinks), 0))";
+        let query = "SELECT max(coalesce((SELECT max(seq) FROM records), 0), coalesce((SELECT max(findings_seq) FROM sinks), 0))";
         self.0.query_one(query, [], |row| row.get(0))
     }
 
-    pub fn place_of(&self, sink: &str) -> Result<Option<i64>> {
-        self.0.query_one("SELECT max(seq) FROM sinks WHERE name = ?1", [sink], |row| row.get(0))
+    pub fn place_of(&self, sink: &str) -> Result<Option<Place>> {
+        let place = |row: &Row<'_>| Ok(Place { all: row.get(0)?, findings: row.get(1)? });
+        self.0
+            .query_one("SELECT seq, findings_seq FROM sinks WHERE name = ?1", [sink], place)
+            .optional()
     }
 
     /// Each with its machine.
@@ -81,7 +92,7 @@ impl Database {
     }
 
     /// Stores all of this, or none.
-    pub fn commit(&mut self, entries: &[Arc<Entry>], places: &[(String, i64)]) -> Result<()> {
+    pub fn commit(&mut self, entries: &[Arc<Entry>], places: &[(String, Place)]) -> Result<()> {
         let all = self.0.transaction()?;
         let run = |text: &str, values: &[&dyn rusqlite::ToSql]| {
             all.prepare_cached(text)?.execute(values).map(drop)
@@ -121,8 +132,11 @@ impl Database {
                 }
             }
         }
-        for (name, seq) in places {
-            run("INSERT OR REPLACE INTO sinks VALUES (?1, ?2)", params![name, seq])?;
+        for (name, place) in places {
+            run(
+                "INSERT OR REPLACE INTO sinks VALUES (?1, ?2, ?3)",
+                params![name, place.all, place.findings],
+            )?;
         }
         all.commit()
     }
@@ -130,15 +144,17 @@ impl Database {
     /// The first that a sink takes, after one place and up to another.
     pub fn waiting(
         &self,
-        after: i64,
+        place: Place,
         filter: Filter,
         last: i64,
         limit: usize,
     ) -> Result<Vec<(i64, Record)>> {
         let text = format!(
-            "SELECT seq, json, words FROM records WHERE {WAITING} AND seq <= ?4 ORDER BY seq LIMIT ?5"
+            "SELECT seq, json, words FROM records WHERE {WAITING} AND seq <= ? ORDER BY seq LIMIT ?"
         );
-        let values = params![after, filter.class as u8, filter.level as u8, last, limit as i64];
+        let values = params_from_iter(
+            waiting_values(place, filter).chain([last, limit as i64].map(Value::from)),
+        );
         self.0
             .prepare_cached(&text)?
             .query_map(values, |row| Ok((row.get(0)?, record(row, 1)?)))?
@@ -146,12 +162,9 @@ impl Database {
     }
 
     /// How many a sink has yet to take, of all or of those that are to go.
-    pub fn count(&self, after: i64, filter: Filter, among: Option<&Cut>) -> Result<u64> {
+    pub fn count(&self, place: Place, filter: Filter, among: Option<&Cut>) -> Result<u64> {
         let (condition, more) = among.map_or(("1", Vec::new()), Cut::condition);
-        let values = [after, filter.class as i64, filter.level as i64]
-            .map(Into::into)
-            .into_iter()
-            .chain(more);
+        let values = waiting_values(place, filter).chain(more);
         let text = format!("SELECT count(*) FROM records WHERE {WAITING} AND {condition}");
         self.0.query_one(&text, params_from_iter(values), |row| row.get(0)).map(i64::unsigned_abs)
     }
@@ -239,7 +252,7 @@ impl Database {
 }
 
 impl Cut {
-    fn condition(&self) -> (&'static str, Vec<rusqlite::types::Value>) {
+    fn condition(&self) -> (&'static str, Vec<Value>) {
         match self {
             Self::Before(time) => ("time < ?", vec![(*time).into()]),
             Self::Oldest(vm, class, last) => (

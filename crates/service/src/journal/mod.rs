@@ -24,6 +24,8 @@ const FILE: &str = "history.db";
 /// NATS takes a message of 1 MiB.
 const MAX_RECORD: usize = 256 << 10;
 const MAX_UNSAVED: usize = 16 << 20;
+/// With no more than these waiting, a sink gets its records in order.
+const HARMLESS_BACKLOG: usize = 16;
 /// What a row takes beside its texts.
 const ROW: usize = 128;
 
@@ -66,10 +68,29 @@ struct Queue {
 }
 
 struct Reader {
-    /// It has had all that it takes up to here.
-    seq: i64,
+    place: Place,
     filter: Filter,
     status: SinkStatus,
+}
+
+/// Up to where a sink has had all that it takes, and up to where its findings. Those overtake a backlog, so
+/// that one guest's events cannot hold up another's finding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Place {
+    all: i64,
+    findings: i64,
+}
+
+impl Place {
+    fn at(seq: i64) -> Self {
+        Self { all: seq, findings: seq }
+    }
+
+    fn awaits(self, entry: &Entry, filter: Filter) -> bool {
+        let class = entry.record.class();
+        entry.seq > if class == Class::Findings { self.findings } else { self.all }
+            && filter.takes(class, entry.record.level())
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -85,7 +106,7 @@ pub(crate) struct Health {
 pub(crate) struct Batch {
     pub records: Vec<Record>,
     /// Its place once it has had them.
-    end: i64,
+    end: Place,
 }
 
 /// Which records to show.
@@ -215,20 +236,17 @@ impl Journal {
     pub fn enrol(&self, name: &str, filter: Filter) {
         let (database, mut queue) = (lock(&self.database), lock(&self.queue));
         let old = queue.sinks.remove(name);
-        let seq = old
-            .as_ref()
-            .map(|old| old.seq)
-            .or_else(|| database.place_of(name).ok()?)
-            .unwrap_or(queue.last_seq);
-        let waiting = database.count(seq, filter, None).unwrap_or(0)
-            + queue.unsaved_for(seq, filter).count() as u64;
+        let place = old.as_ref().map(|old| old.place).or_else(|| database.place_of(name).ok()?);
+        let place = place.unwrap_or(Place::at(queue.last_seq));
+        let waiting = database.count(place, filter, None).unwrap_or(0)
+            + queue.unsaved_for(place, filter).count() as u64;
         let status = SinkStatus {
             name: name.into(),
             waiting,
             problem: None,
             ..old.map(|old| old.status).unwrap_or_default()
         };
-        queue.sinks.insert(name.into(), Reader { seq, filter, status });
+        queue.sinks.insert(name.into(), Reader { place, filter, status });
         // A kill must not make it new again.
         (queue.have_sinks_moved, queue.is_urgent) = (true, true);
         self.for_writer.notify_one();
@@ -246,40 +264,54 @@ impl Journal {
         limit: usize,
         patience: Duration,
     ) -> Result<Option<Batch>, String> {
-        let has_news =
-            |queue: &Queue| queue.sinks.get(name).is_some_and(|sink| sink.seq < queue.released);
+        let has_news = |queue: &Queue| {
+            queue.sinks.get(name).is_some_and(|sink| sink.place.all < queue.released)
+        };
         let queue = self.wait(patience, has_news);
-        let Some(&Reader { seq, filter, .. }) = queue.sinks.get(name).filter(|_| has_news(&queue))
-        else {
+        let Some(sink) = queue.sinks.get(name).filter(|_| has_news(&queue)) else {
             return Ok(None);
+        };
+        let overtakes = sink.status.waiting > limit.max(HARMLESS_BACKLOG) as u64
+            && sink.place.findings < queue.released;
+        let (from, place, filter) = match overtakes {
+            true => (
+                sink.place,
+                Place::at(sink.place.findings),
+                Filter { class: Class::Findings, ..sink.filter },
+            ),
+            false => (sink.place, sink.place, sink.filter),
         };
         let released = queue.released;
         let stored = queue.unsaved.front().map_or(released, |first| released.min(first.seq - 1));
-        let in_memory = queue.unsaved_for(seq, filter).take_while(|entry| entry.seq <= released);
+        let in_memory = queue.unsaved_for(place, filter).take_while(|entry| entry.seq <= released);
         let in_memory =
             Vec::from_iter(in_memory.take(limit).map(|entry| (entry.seq, entry.record.clone())));
         drop(queue);
-        let on_disk = if seq < stored {
-            lock(&self.database).waiting(seq, filter, stored, limit)
+        let on_disk = if place.all < stored {
+            lock(&self.database).waiting(place, filter, stored, limit)
         } else {
             Ok(Vec::new())
         };
         let mut records = on_disk.map_err(|error| format!("the spool cannot be read: {error}"))?;
         records.extend(in_memory);
         records.truncate(limit);
-        let end = records.get(limit - 1).map_or(released, |last| last.0);
+        let last = records.get(limit - 1).map_or(released, |last| last.0);
+        let end = Place {
+            all: if overtakes { from.all } else { last },
+            findings: last.max(from.findings),
+        };
         Ok(Some(Batch { records: records.into_iter().map(|(_, record)| record).collect(), end }))
     }
 
     /// Moves a sink past a batch, of which it has refused some for good.
     pub fn advance(&self, name: &str, batch: &Batch, refused: u64) {
         let mut queue = lock(&self.queue);
-        if let Some(sink) = queue.sinks.get_mut(name).filter(|sink| sink.seq < batch.end) {
+        if let Some(sink) = queue.sinks.get_mut(name).filter(|sink| sink.place != batch.end) {
             let (count, status) = (batch.records.len() as u64, &mut sink.status);
             status.waiting = status.waiting.saturating_sub(count);
             (status.delivered, status.dropped) =
                 (status.delivered + count - refused, status.dropped + refused);
-            sink.seq = batch.end;
+            sink.place = batch.end;
             queue.have_sinks_moved |= count > 0;
             self.for_readers.notify_all();
         }
@@ -306,9 +338,10 @@ impl Journal {
 }
 
 impl Queue {
-    fn unsaved_for(&self, after: i64, filter: Filter) -> impl Iterator<Item = &Arc<Entry>> {
-        let later = self.unsaved.range(self.unsaved.partition_point(|entry| entry.seq <= after)..);
-        later.filter(move |entry| filter.takes(entry.record.class(), entry.record.level()))
+    fn unsaved_for(&self, place: Place, filter: Filter) -> impl Iterator<Item = &Arc<Entry>> {
+        let later =
+            self.unsaved.range(self.unsaved.partition_point(|entry| entry.seq <= place.all)..);
+        later.filter(move |entry| place.awaits(entry, filter))
     }
 
     /// Past the limit, drops a quarter of what is in memory: the least classes first, and in each the oldest.
@@ -321,9 +354,7 @@ impl Queue {
                 if self.bytes <= MAX_UNSAVED * 3 / 4 || entry.record.class() != class {
                     return true;
                 }
-                let waits = |sink: &&mut Reader| {
-                    sink.seq < entry.seq && sink.filter.takes(class, entry.record.level())
-                };
+                let waits = |sink: &&mut Reader| sink.place.awaits(entry, sink.filter);
                 self.sinks.values_mut().filter(waits).for_each(|sink| sink.lose(1));
                 (self.bytes, self.health.lost) = (self.bytes - entry.size, self.health.lost + 1);
                 false

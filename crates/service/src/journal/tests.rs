@@ -76,7 +76,7 @@ fn a_flood_pushes_out_its_own_guest_and_each_loss_is_counted() {
     assert!(journal.health().bytes <= 1 << 20 && sink.dropped > 3000, "{sink:?}");
     assert_eq!((sink.waiting, sink.waiting + sink.dropped), (kept.len() as u64, 5002));
     assert_eq!(
-        (kept[0].text("vm"), kept[1].kind(), kept.last().unwrap().text("id")),
+        (kept[1].text("vm"), kept[0].kind(), kept.last().unwrap().text("id")),
         ("quiet", "finding", "4999")
     );
 }
@@ -90,10 +90,10 @@ fn a_history_of_the_first_version_opens_whole_and_a_newer_one_is_refused() {
     file.execute_batch(&format!(
         "CREATE TABLE records (seq INTEGER PRIMARY KEY, time, vm, uuid, class, level, size, json, words);
         CREATE INDEX by_time ON records (time);
-        CREATE TABLE sinks (name PRIMARY KEY, seq);
+        CREATE TABLE sinks (name PRIMARY KEY, seq, findings_seq);
         CREATE TABLE open (machine, id, json, words, PRIMARY KEY (machine, id));
         INSERT INTO records VALUES (5, 4922899200000, 'web', '', 2, 3, 200, '{line}', 'words');
-        INSERT INTO sinks VALUES ('nats', 4);
+        INSERT INTO sinks VALUES ('nats', 4, 4);
         INSERT INTO open VALUES ('qemu-1-2', 'a', '{line}', 'words');
         PRAGMA user_version = 1;"
     ))
@@ -112,5 +112,26 @@ fn a_history_of_the_first_version_opens_whole_and_a_newer_one_is_refused() {
     assert!(
         Journal::open(state.path(), History::default())
             .is_err_and(|error| error.message.contains("version 2"))
+    );
+}
+
+#[test]
+fn a_finding_overtakes_a_backlog_and_comes_once() {
+    let state = tempfile::tempdir().unwrap();
+    let (journal, _) = Journal::open(state.path(), History::default()).unwrap();
+    journal.enrol("slow", Filter::default());
+    (0..100).for_each(|number| journal.push(record("hook-attach", "loud", number), Change::None));
+    journal.push(record("finding", "quiet", 100), Change::None);
+    journal.flush();
+    let first = journal.next_batch("slow", 1, Duration::ZERO).unwrap().unwrap();
+    assert_eq!(first.records[0].kind(), "finding");
+    journal.advance("slow", &first, 0);
+    journal.close(Duration::ZERO);
+
+    let (journal, _) = Journal::open(state.path(), History::default()).unwrap();
+    journal.enrol("slow", Filter::default());
+    assert_eq!(journal.sinks()[0].waiting, 100);
+    assert!(
+        drain(&journal, "slow").iter().map(|it| it.text("id").parse::<usize>().unwrap()).eq(0..100)
     );
 }

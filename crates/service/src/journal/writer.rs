@@ -51,7 +51,7 @@ impl Journal {
             queue.have_sinks_moved = false;
             let entries = Vec::from_iter(queue.unsaved.iter().cloned());
             let places =
-                Vec::from_iter(queue.sinks.iter().map(|(name, sink)| (name.clone(), sink.seq)));
+                Vec::from_iter(queue.sinks.iter().map(|(name, sink)| (name.clone(), sink.place)));
             drop(queue);
             let stored = database.commit(&entries, &places);
             queue = lock(&self.queue);
@@ -93,9 +93,9 @@ impl Journal {
         let queue = lock(&self.queue);
         let behind = queue.sinks.iter().filter(|(_, sink)| sink.status.waiting > 0);
         let behind =
-            Vec::from_iter(behind.map(|(name, sink)| (name.clone(), sink.seq, sink.filter)));
+            Vec::from_iter(behind.map(|(name, sink)| (name.clone(), sink.place, sink.filter)));
         drop(queue);
-        let count = |(name, seq, filter)| Ok((name, database.count(seq, filter, Some(cut))?));
+        let count = |(name, place, filter)| Ok((name, database.count(place, filter, Some(cut))?));
         let losses: Vec<(String, u64)> =
             behind.into_iter().map(count).collect::<rusqlite::Result<_>>()?;
         database.remove(cut)?;

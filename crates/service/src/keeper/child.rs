@@ -6,10 +6,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use exoscope_sources::{Lender, Opened, Wire};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::config::Config;
 use crate::protocol::{Job, Report, Task};
@@ -21,6 +23,7 @@ pub(super) struct Child {
     pub process: process::Child,
     pub wire: Wire,
     pub lender: Lender,
+    pub pooled_bytes: u64,
 }
 
 pub(super) enum News {
@@ -48,7 +51,8 @@ impl Child {
             command.arg0("exoscope").arg(WORKER_ARGUMENT).env_clear().process_group(0);
             command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
             command.stdin(Stdio::piped()).stdout(OwnedFd::from(their_wire)).stderr(Stdio::null());
-            let child = Self { process: command.spawn()?, wire: Wire(wire), lender };
+            let child =
+                Self { process: command.spawn()?, wire: Wire(wire), lender, pooled_bytes: 0 };
             child
                 .process
                 .stdin
@@ -84,6 +88,19 @@ impl Child {
                 Err(_) => return self.wire.receive().map(News::Report),
             }
         }
+    }
+
+    /// Ends it after this time, unless the result has been dropped by then. It may stop in mid-message.
+    pub fn kill_after(&self, patience: Duration) -> Result<Sender<()>, String> {
+        let process = pidfd_open(Pid::from_child(&self.process), PidfdFlags::empty())
+            .map_err(|error| error.to_string())?;
+        let (guard, dropped) = mpsc::channel();
+        let watch = move || {
+            if dropped.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+                let _ = pidfd_send_signal(&process, Signal::KILL);
+            }
+        };
+        crate::spawn("watchdog", watch).map(|()| guard).map_err(|error| error.message)
     }
 
     /// Why it has ended without a word.

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use exoscope::internal::DumpFiles;
 use serde_json::{Value, json};
@@ -53,12 +53,11 @@ pub(super) fn save(
     let task = Task::Dump { path: path.clone(), limit };
     let mut child = Child::start(&config, (target, opened), task, &files.descriptors())
         .map_err(|error| error.message)?;
-    let deadline = Instant::now() + Duration::from_secs(60 * (1 + limit / BYTES_PER_MINUTE));
+    let _watchdog = child.kill_after(Duration::from_secs(60 * (1 + limit / BYTES_PER_MINUTE)))?;
     let sha256 = loop {
-        match child.next(Some(deadline.saturating_duration_since(Instant::now()))) {
+        match child.next(None) {
             Ok(News::Report(Report::Dumped(sha256))) => break sha256,
             Ok(News::Report(Report::Failed(error))) => return Err(error.message),
-            Ok(News::None) => return Err("it has taken too long".into()),
             Ok(_) => {}
             Err(error) => return Err(child.cause_of_end(&error).message),
         }

@@ -30,6 +30,9 @@ const OTHER_KINDS: [(&str, Option<Phase>); 11] = [
     ("cleared", None),
     ("warning", None),
 ];
+/// A command line of 64 KiB takes twelve times that once it is escaped in both forms.
+const MAX_EVENT: usize = 2 << 20;
+const MAX_FIELDS: usize = 64;
 const MAX_OPEN: usize = 4096;
 /// What is kept in memory of an open finding.
 const KEPT_BYTES: usize = 4096;
@@ -76,9 +79,11 @@ impl Events {
         }
     }
 
-    pub fn expect_worker(&mut self, max_events: u32) {
+    /// Returns the findings that it inherits.
+    pub fn expect_worker(&mut self, max_events: u32) -> HashSet<String> {
         self.inherited = self.guest.state().open.keys().cloned().collect();
         self.rate = max_events.into();
+        self.inherited.clone()
     }
 
     /// Returns its kind, unless it makes no sense.
@@ -88,9 +93,11 @@ impl Events {
             .into_iter()
             .chain(OTHER_KINDS)
             .find(|it| it.0 == kind)?;
+        let size = Some(fields.len() + words.len()).filter(|&size| size <= MAX_EVENT)?;
         let fields: Value = serde_json::from_str(fields).ok()?;
+        let is_flat = |value: &Value| !value.is_array() && !value.is_object();
+        fields.as_object().filter(|all| all.len() <= MAX_FIELDS && all.values().all(is_flat))?;
         let id = fields["id"].as_str().filter(|id| id.len() <= 64).map(str::to_owned);
-        let size = words.len();
         let mut state = self.guest.state();
         if CHANGES.contains(&kind) {
             state.changed_at = Some(Instant::now());
@@ -115,20 +122,22 @@ impl Events {
         match kind {
             "cleared" => self.clear(&id?),
             "detached" => self.detach(fields["reason"].as_str()?, true),
-            "finding" => self.raise(id?, self.hub.record(kind, Some(&subject), fields, words))?,
+            "finding" => {
+                self.raise(id?, size, self.hub.record(kind, Some(&subject), fields, words))?
+            }
             _ if self.admits(kind, size) => self.hub.tell(kind, Some(&subject), fields, words),
             _ => {}
         }
         Some(kind)
     }
 
-    fn raise(&mut self, id: String, record: Record) -> Option<()> {
+    fn raise(&mut self, id: String, size: usize, record: Record) -> Option<()> {
         let (check, level) = (CheckName::from_name(record.text("check"))?, record.level()?);
         self.inherited.remove(&id);
         let state = self.guest.state();
         let (is_known, is_full) = (state.open.contains_key(&id), state.open.len() >= MAX_OPEN);
         drop(state);
-        if is_known || !self.admits("finding", record.words.len()) {
+        if is_known || !self.admits("finding", size) {
             return Some(());
         }
         let mut kept = record.clone();

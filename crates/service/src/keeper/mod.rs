@@ -43,6 +43,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_secs(60);
 /// A worker shares its kernel's types, names and addresses.
 const SHARED_FILES: usize = 3;
+const MAX_POOLED: u64 = 128 << 20;
 const MAX_ROWS: usize = 2000;
 
 struct Keeper {
@@ -177,8 +178,8 @@ impl Keeper {
             return Outcome::Dismissed;
         };
         drop(state);
-        self.events.expect_worker(settings.max_events);
-        let task = Task::Watch { settings: settings.clone(), is_retry: self.has_searched };
+        let open = self.events.expect_worker(settings.max_events);
+        let task = Task::Watch { settings: settings.clone(), is_retry: self.has_searched, open };
         let started = Board::create().map_err(child::cannot_start).and_then(|(board, file)| {
             Ok((board, Child::start(&config, (target, opened), task, &[file.as_fd()])?))
         });
@@ -252,7 +253,7 @@ impl Keeper {
         }
     }
 
-    fn answer(&mut self, child: &Child, report: Report) -> io::Result<()> {
+    fn answer(&mut self, child: &mut Child, report: Report) -> io::Result<()> {
         match report {
             Report::Settled => self.events.settle(),
             Report::Processes(mut rows) => {
@@ -274,8 +275,11 @@ impl Keeper {
             }
             Report::Share(len) => {
                 let file = self.hub.pool.intern(&child.wire.0, len)?;
-                child.wire.send(&(), &[file.as_fd()])?;
-                self.shared.push_front(file);
+                // A worker can keep whatever it is given, so it may cause only so many new files.
+                child.pooled_bytes += if Arc::strong_count(&file) == 1 { len } else { 0 };
+                let file = Some(file).filter(|_| child.pooled_bytes <= MAX_POOLED);
+                child.wire.send(&(), &Vec::from_iter(file.as_deref().map(File::as_fd)))?;
+                file.into_iter().for_each(|file| self.shared.push_front(file));
                 self.shared.truncate(SHARED_FILES);
             }
             Report::Event { .. } | Report::Failed(_) | Report::Dumped(_) => {}

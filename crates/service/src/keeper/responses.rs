@@ -1,5 +1,6 @@
 //! Acts on one guest's findings. Each response has a thread, so that a slow one holds up nothing else.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{Seek, Write};
 use std::os::unix::process::CommandExt;
@@ -32,7 +33,6 @@ pub(super) struct Responder {
 struct Lane {
     response: Response,
     findings: SyncSender<Record>,
-    last: Option<Instant>,
 }
 
 impl Responder {
@@ -58,11 +58,7 @@ impl Responder {
                         self.lanes.len() - 1
                     },
                 );
-            let lane = &mut self.lanes[index];
-            if lane.last.is_some_and(|last| last.elapsed() < response.cool_down()) {
-                continue;
-            }
-            lane.last = Some(Instant::now());
+            let lane = &self.lanes[index];
             if lane.findings.try_send(finding.clone()).is_err() {
                 report(
                     &self.hub,
@@ -78,15 +74,23 @@ impl Responder {
     fn open_lane(&self, response: Response) -> Lane {
         let (findings, waiting) = mpsc::sync_channel(MAX_WAITING);
         let (hub, guest, own) = (self.hub.clone(), self.guest.clone(), response.clone());
+        let mut done = HashMap::new();
         // With no thread, each finding is reported as skipped.
         let _ = crate::spawn("response", move || {
-            waiting.iter().for_each(|finding| act(&hub, &guest, &own, &finding))
+            waiting.iter().for_each(|finding| act(&hub, &guest, &own, &finding, &mut done))
         });
-        Lane { response, findings, last: None }
+        Lane { response, findings }
     }
 }
 
-fn act(hub: &Hub, guest: &Guest, response: &Response, finding: &Record) {
+/// `done` has when each action last worked. One that has failed is tried for the next finding.
+fn act(
+    hub: &Hub,
+    guest: &Guest,
+    response: &Response,
+    finding: &Record,
+    done: &mut HashMap<&str, Instant>,
+) {
     // Once its machine has ended, its target may mean another.
     let target = || {
         let state = guest.state();
@@ -94,25 +98,24 @@ fn act(hub: &Hub, guest: &Guest, response: &Response, finding: &Record) {
             .then(|| state.target.clone())
             .ok_or("the guest has gone".to_owned())
     };
+    let mut attempt = |action, job: &dyn Fn() -> Result<Value, String>| {
+        if done.get(action).is_none_or(|then| then.elapsed() >= response.cool_down()) {
+            let outcome = job().inspect(|_| _ = done.insert(action, Instant::now()));
+            report(hub, guest, finding, action, outcome);
+        }
+    };
     if response.pause {
-        report(
-            hub,
-            guest,
-            finding,
-            "pause",
-            target().and_then(|target| pause(&target)).map(|()| json!({})),
-        );
+        attempt("pause", &|| pause(&target()?).map(|()| json!({})));
     }
     if response.dump {
-        report(hub, guest, finding, "dump", dump::save(hub, target, finding));
+        attempt("dump", &|| dump::save(hub, target, finding));
     }
     if let [program, arguments @ ..] = &response.run[..] {
-        let outcome = run(
-            Command::new(program).args(arguments),
-            &(finding.json() + "\n"),
-            response.timeout(),
-        );
-        report(hub, guest, finding, "run", outcome.map(|()| json!({})));
+        let input = finding.json() + "\n";
+        attempt("run", &|| {
+            run(Command::new(program).args(arguments), &input, response.timeout())
+                .map(|()| json!({}))
+        });
     }
 }
 

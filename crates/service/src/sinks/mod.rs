@@ -5,11 +5,14 @@ pub(crate) mod nats;
 mod syslog;
 mod webhook;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use rustls::pki_types::CertificateDer;
+use rustls_native_certs::{load_certs_from_paths, load_native_certs};
 use serde_json::json;
 
 use crate::config::{Config, Destination, Sink};
@@ -52,6 +55,21 @@ pub(crate) fn open(
         Destination::Webhook(settings) => Box::new(webhook::Poster::new(settings)?),
         Destination::Nats(settings) => Box::new(nats::Publisher::new(settings, host, answerer)?),
     })
+}
+
+/// Those in a file, or else the host's.
+fn authorities(own: Option<&Path>) -> Result<Vec<CertificateDer<'static>>, &'static str> {
+    let (found, lack) = match own {
+        Some(file) => (
+            load_certs_from_paths(Some(file), None),
+            "the file that `ca` names cannot be read, or holds no certificate in PEM",
+        ),
+        None => (
+            load_native_certs(),
+            "this host trusts no certificates; install ca-certificates, or give `ca`",
+        ),
+    };
+    Some(found.certs).filter(|all| !all.is_empty()).ok_or(lack)
 }
 
 /// A finding that is plainly a test, and that is grave enough for every sink.
@@ -138,7 +156,12 @@ fn step(
         journal.next_batch(name, outlet.batch_size(), IDLE_WAIT)?.filter(|_| is_on())
     {
         let refused = if batch.records.is_empty() { 0 } else { outlet.deliver(&batch.records)? };
-        journal.advance(name, &batch, refused);
+        // A count of refusals that is refused must not be counted in its turn, for ever.
+        let are_counts = batch
+            .records
+            .iter()
+            .all(|record| record.fields.contains_key("sink") && record.kind() == "dropped");
+        journal.advance(name, &batch, if are_counts { 0 } else { refused });
     }
     Ok(())
 }

@@ -77,17 +77,23 @@ fn options(settings: &Nats) -> Result<ConnectOptions, String> {
         (None, None) => {}
         _ => return Err("`user` and `password` go together".into()),
     }
-    for path in [&settings.credentials, &settings.ca, &settings.certificate, &settings.key]
-        .into_iter()
-        .flatten()
-    {
-        std::fs::File::open(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    // What should be a path may be the secret itself.
+    for (key, path) in [
+        ("credentials", &settings.credentials),
+        ("certificate", &settings.certificate),
+        ("key", &settings.key),
+    ] {
+        path.as_ref()
+            .map(std::fs::File::open)
+            .transpose()
+            .map_err(|error| format!("the file that `{key}` names: {error}"))?;
     }
     if let Some(path) = &settings.credentials {
         let parsed = std::fs::read_to_string(path).and_then(|text| options.credentials(&text));
-        options = parsed.map_err(|_| format!("{} holds no credentials of NATS", path.display()))?;
+        options = parsed.map_err(|_| "the file that `credentials` names holds none of NATS's")?;
     }
     if let Some(ca) = &settings.ca {
+        super::authorities(Some(ca))?;
         options = options.add_root_certificates(ca.clone()).require_tls(true);
     }
     match (&settings.certificate, &settings.key) {

@@ -1,13 +1,12 @@
 //! A POST of each record's JSON. The address may itself be a secret, so no message has it.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use ureq::Agent;
 use ureq::http::{HeaderName, HeaderValue, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use super::{Outlet, PATIENCE};
+use super::{Outlet, PATIENCE, authorities};
 use crate::Record;
 use crate::config::Webhook;
 
@@ -39,7 +38,7 @@ impl Poster {
             .collect::<Option<_>>()
             .ok_or("a name or a value in `headers` has a character that HTTP forbids")?;
         let roots = if url.scheme_str() == Some("https") {
-            roots(settings.ca.as_deref())?
+            authorities(settings.ca.as_deref())?
         } else {
             Vec::new()
         };
@@ -48,7 +47,9 @@ impl Poster {
             reason = "ring has no post-quantum key exchange, but is small and needs no CMake"
         )]
         let tls = TlsConfig::builder()
-            .root_certs(RootCerts::from(roots))
+            .root_certs(RootCerts::from(
+                roots.iter().map(|der| Certificate::from_der(der).to_owned()),
+            ))
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
         // A redirection would hand the secrets to whoever it names.
         let agent = Agent::config_builder()
@@ -59,23 +60,6 @@ impl Poster {
             .user_agent(concat!("exoscope/", env!("CARGO_PKG_VERSION")));
         Ok(Self { agent: agent.build().into(), url, headers })
     }
-}
-
-fn roots(own: Option<&Path>) -> Result<Vec<Certificate<'static>>, String> {
-    let found = own.map_or_else(rustls_native_certs::load_native_certs, |file| {
-        rustls_native_certs::load_certs_from_paths(Some(file), None)
-    });
-    if found.certs.is_empty() {
-        return Err(match own {
-            Some(file) => {
-                format!("{} cannot be read, or holds no certificate in PEM", file.display())
-            }
-            None => {
-                "this host trusts no certificates; install ca-certificates, or give `ca`".into()
-            }
-        });
-    }
-    Ok(found.certs.iter().map(|der| Certificate::from_der(der).to_owned()).collect())
 }
 
 impl Outlet for Poster {

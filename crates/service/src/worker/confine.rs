@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::error::Error;
 use std::io;
 
+use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, User, geteuid, setgroups, setresgid, setresuid};
 use rustix::process::{
     DumpableBehavior, Resource, Rlimit, Signal, getrlimit, set_dumpable_behavior,
     set_parent_process_death_signal, setrlimit,
 };
-use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -39,7 +40,6 @@ const CALLS: &[i64] = {
         SYS_sendmsg,
         // Its memory.
         SYS_brk,
-        SYS_mmap,
         SYS_mremap,
         SYS_munmap,
         SYS_madvise,
@@ -73,6 +73,11 @@ pub(crate) fn find_user(name: Option<&str>) -> Result<(u32, u32), String> {
     }
 }
 
+pub(crate) fn must_stay_root() -> bool {
+    let needed = CapabilitySet::SETUID | CapabilitySet::SETGID;
+    geteuid().is_root() && capabilities(None).is_ok_and(|own| !own.effective.contains(needed))
+}
+
 /// A library may have opened a privileged device just as this process was started.
 #[allow(unsafe_code)]
 pub(super) fn close_inherited() -> io::Result<()> {
@@ -96,18 +101,17 @@ pub(super) fn confine((uid, gid): (u32, u32), file_limit: u64) -> Result<(), Box
         let limit = Some(getrlimit(resource).current.map_or(limit, |old| old.min(limit)));
         setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
     }
+    // If the host runs out of memory, a worker should go before any guest does.
+    std::fs::write("/proc/self/oom_score_adj", "1000")?;
     if geteuid().is_root() {
         let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
-        // A user namespace may map nobody but its root, which is then no root of the host's.
-        let is_only_user = || {
-            let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
-            matches!(Vec::from_iter(map.split_whitespace())[..], ["0", _, "1"])
-        };
-        if !is_only_user() {
-            setgroups(&[])?;
-            setresgid(gid, gid, gid)?;
-            setresuid(uid, uid, uid)?;
-        }
+        let changed = setgroups(&[])
+            .and_then(|()| setresgid(gid, gid, gid))
+            .and_then(|()| setresuid(uid, uid, uid));
+        // In a container, root may have no other user to become. The rest still applies.
+        changed.or_else(|error| {
+            if matches!(error, Errno::EPERM | Errno::EINVAL) { Ok(()) } else { Err(error) }
+        })?;
     }
     let none = CapabilitySet::empty();
     set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
@@ -121,7 +125,12 @@ fn filter(writes: bool) -> Result<BpfProgram, Box<dyn Error>> {
     let free = CALLS.iter().chain(CALLS_TO_DUMP.iter().filter(|_| writes));
     let mut rules: BTreeMap<i64, Vec<SeccompRule>> = free.map(|&call| (call, Vec::new())).collect();
     let empty_path = libc::AT_EMPTY_PATH as u64;
+    // The limit on its heap does not count a stack, or memory that is both shared and anonymous.
+    let without =
+        |flag| SeccompCmpOp::MaskedEq((flag | libc::MAP_GROWSDOWN | libc::MAP_HUGETLB) as u64);
     for (call, argument, test, value) in [
+        (libc::SYS_mmap, 3, without(libc::MAP_SHARED), 0),
+        (libc::SYS_mmap, 3, without(libc::MAP_ANONYMOUS), 0),
         (libc::SYS_fcntl, 1, SeccompCmpOp::Eq, libc::F_GETFD as u64),
         (libc::SYS_prlimit64, 0, SeccompCmpOp::Eq, 0),
         // These are how C libraries ask about a descriptor.
@@ -129,7 +138,7 @@ fn filter(writes: bool) -> Result<BpfProgram, Box<dyn Error>> {
         (libc::SYS_statx, 2, SeccompCmpOp::MaskedEq(empty_path), empty_path),
     ] {
         let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)?;
-        rules.insert(call, vec![SeccompRule::new(vec![condition])?]);
+        rules.entry(call).or_default().push(SeccompRule::new(vec![condition])?);
     }
     let (refusal, machine) =
         (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into()?);

@@ -3,6 +3,7 @@
 mod confine;
 mod watching;
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,7 +20,7 @@ use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 use serde_json::Value;
 
-pub(crate) use self::confine::find_user;
+pub(crate) use self::confine::{find_user, must_stay_root};
 use self::watching::Watching;
 use crate::Error;
 use crate::board::Board;
@@ -32,14 +33,23 @@ pub const WORKER_ARGUMENT: &str = "worker";
 pub type Worded = (&'static str, Value, String);
 
 /// The way to the supervisor.
-struct Supervisor(Wire);
+struct Supervisor {
+    wire: Wire,
+    open: HashSet<String>,
+}
 
 /// Does the job that comes on standard output, which is a socket.
 pub fn work(render: fn(&Event) -> Option<Worded>) -> io::Result<()> {
     confine::close_inherited()?;
     rustix::thread::set_name(c"exoscope-worker")?;
-    let supervisor = Arc::new(Supervisor(Wire(io::stdout().as_fd().try_clone_to_owned()?.into())));
-    let (job, descriptors) = supervisor.0.receive_with()?;
+    let wire = Wire(io::stdout().as_fd().try_clone_to_owned()?.into());
+    let (mut job, descriptors): (Job, _) = wire.receive_with()?;
+    let open = if let Task::Watch { open, .. } = &mut job.task {
+        std::mem::take(open)
+    } else {
+        HashSet::new()
+    };
+    let supervisor = Arc::new(Supervisor { wire, open });
     let in_panic = supervisor.clone();
     std::panic::set_hook(Box::new(move |panic| {
         in_panic.tell(&Report::Failed(Error::new(
@@ -64,12 +74,13 @@ fn do_job(
     let borrower = Borrower::new(Wire(next()?.into()));
     let confine = |file_limit| {
         confine::confine(user, file_limit).map_err(|error| {
-            let hint = "the host needs seccomp filters; as root, the service needs CAP_SETUID and CAP_SETGID";
+            let hint =
+                "the host's kernel needs seccomp filters; or name each guest, with no --config";
             Error::new(format!("its worker cannot give up its rights: {error}"), hint)
         })
     };
     match task {
-        Task::Watch { settings, is_retry } => {
+        Task::Watch { settings, is_retry, .. } => {
             let board = Board::map(&next()?.into()).map_err(broken)?;
             let options = settings
                 .check_options()
@@ -97,11 +108,11 @@ fn broken(error: io::Error) -> Error {
 impl Supervisor {
     /// If the supervisor has gone, the worker's input has ended too.
     fn tell(&self, report: &Report) {
-        let _ = self.0.send(report, &[]);
+        let _ = self.wire.send(report, &[]);
     }
 
     fn ask<T: DeserializeOwned>(&self, report: &Report) -> Option<T> {
-        self.0.send(report, &[]).and_then(|()| self.0.receive()).ok()
+        self.wire.send(report, &[]).and_then(|()| self.wire.receive()).ok()
     }
 }
 
@@ -118,11 +129,15 @@ impl Archive for Supervisor {
         self.tell(&Report::Remove(prefix.into()));
     }
 
+    fn is_open(&self, finding: &str) -> bool {
+        self.open.contains(finding)
+    }
+
     #[allow(unsafe_code)]
     fn share(&self, bytes: &[u8]) -> Option<Buffer> {
         self.tell(&Report::Share(bytes.len() as u64));
-        (&self.0.0).write_all(bytes).ok()?;
-        let ((), mut descriptors) = self.0.receive_with().ok()?;
+        (&self.wire.0).write_all(bytes).ok()?;
+        let ((), mut descriptors) = self.wire.receive_with().ok()?;
         let file = File::from(descriptors.pop()?);
         // SAFETY: the supervisor has sealed the file against every change.
         Some(unsafe { MmapOptions::new().map_copy(&file) }.ok()?.into())

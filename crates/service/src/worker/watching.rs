@@ -39,8 +39,10 @@ pub(super) struct Watching {
     tempo: Tempo,
     boot_timeout: Duration,
     render: fn(&Event) -> Option<Worded>,
-    /// When it last began or ceased to watch a kernel, or was paused without one.
+    /// When it last began or ceased to watch a kernel or to wait for a machine, or was paused without one.
     since: Instant,
+    /// Whether it watched a kernel after the last sweep, and whether it waited for a machine.
+    stage: (bool, bool),
     has_attached: bool,
     is_paused: bool,
     /// Whether every check has covered its ground in this boot, and whether that has been told.
@@ -75,6 +77,7 @@ impl Watching {
             boot_timeout: settings.boot_timeout,
             render,
             since: Instant::now(),
+            stage: (false, false),
             has_attached: false,
             is_paused: false,
             is_covered: false,
@@ -94,7 +97,7 @@ impl Watching {
             }
             let pause = match &progress {
                 Some(progress) => self.note_progress(progress, began, stretch),
-                None if self.watcher.is_away() && self.since.elapsed() > LONGEST_ABSENCE => {
+                None if self.has_left() => {
                     let reason = "it was saved or moved to another host, and has not come back";
                     self.report(("detached", json!({"reason": reason}), reason.into()));
                     return Ok(());
@@ -118,10 +121,8 @@ impl Watching {
         let outcome = self.watcher.sweep(&mut events);
         for event in &events {
             match event {
-                Event::Attached { .. } | Event::Rebooted | Event::Saved | Event::Crashed => {
-                    (self.since, self.has_attached, self.is_covered) =
-                        (Instant::now(), true, false);
-                }
+                Event::Attached { .. } => self.has_attached = true,
+                Event::Rebooted => self.is_paused = false,
                 Event::Paused { .. } | Event::Resumed => self.is_paused = event != &Event::Resumed,
                 // What it rests on must be there after a kill.
                 Event::Finding(_) => self.saved_at = None,
@@ -129,6 +130,10 @@ impl Watching {
             }
         }
         let progress = self.watcher.progress();
+        let stage = (progress.is_some(), self.watcher.is_away());
+        if std::mem::replace(&mut self.stage, stage) != stage {
+            (self.since, self.is_covered) = (Instant::now(), false);
+        }
         if progress.is_some() && self.saved_at.is_none_or(|then| then.elapsed() >= BETWEEN_SAVES) {
             self.watcher.save();
             self.saved_at = Some(Instant::now());
@@ -174,21 +179,29 @@ impl Watching {
         }
     }
 
+    /// A domain that has crashed may be kept for inspection, and has not left.
+    fn has_left(&self) -> bool {
+        self.watcher.is_away()
+            && self.since.elapsed() > LONGEST_ABSENCE
+            && self.watcher.source().check_presence().is_err()
+    }
+
     /// The watcher gives up on a first boot by itself, but would wait for a later one for ever.
     fn keep_waiting(&mut self) -> Result<Duration, Error> {
-        if self.is_paused && !self.watcher.is_away() {
+        if self.watcher.is_away() {
+            return Ok(WHILE_BOOTING);
+        }
+        if self.is_paused {
             self.since = Instant::now();
         }
-        let is_overdue =
-            !self.is_covered && !self.watcher.is_away() && self.since.elapsed() > self.boot_timeout;
-        if self.has_attached && is_overdue {
+        if self.has_attached && self.since.elapsed() > self.boot_timeout {
             let cause =
                 format!("no kernel has been found in the {:?} since its reboot", self.boot_timeout);
             return Err(Error::new(cause, "look at its console; only x86-64 Linux can be read"));
         }
         // A QEMU that was only starting may have made its monitor since.
-        self.wants_opening |= self.watcher.source().registers.is_none() && !self.is_covered;
-        Ok(if self.is_covered { WHILE_IN_DOUBT } else { WHILE_BOOTING })
+        self.wants_opening |= self.watcher.source().registers.is_none();
+        Ok(WHILE_BOOTING)
     }
 
     /// Has the machine opened anew if its memory or its monitor may have changed. Says whether it was.
@@ -198,7 +211,6 @@ impl Watching {
             return false;
         }
         (self.wants_opening, self.opened_at) = (false, Instant::now());
-        self.watcher.save();
         self.borrower.open().map(|source| self.watcher.replace_source(source)).is_ok()
     }
 

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use exoscope_service::config::{Budget, Config, GuestSection};
+use exoscope_service::config::{Budget, Config};
 use exoscope_service::status::{GuestDetail, HostStatus};
 use exoscope_service::{Line, Service};
 use ratatui::DefaultTerminal;
@@ -69,7 +69,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
         ));
     }
     stop::on_signal()?;
-    let line = line.map_or_else(watch_here, Ok)?;
+    let line = line.map_or_else(|| watch_here(config), Ok)?;
     let ((choose, choices), (tell, updates)) = (mpsc::channel(), mpsc::channel());
     thread::spawn(move || ask(&line, &choices, &tell));
     let shown = ratatui::try_init()
@@ -79,8 +79,8 @@ pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
 }
 
 /// With no service to ask, it is one for as long as it runs. The workers end with it.
-fn watch_here() -> Result<Line, Failure> {
-    let config = Config::passing(GuestSection::default(), Budget(Some(0.2)));
+fn watch_here(config: Config) -> Result<Line, Failure> {
+    let config = config.only_watching(Budget(Some(0.2)));
     let mut service = Service::start(config, Vec::new(), Box::new(|_, _| {}))?;
     let line = service.line();
     service.tick();

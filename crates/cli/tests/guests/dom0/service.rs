@@ -10,16 +10,13 @@ use crate::support::{PROGRAM, Result};
 
 const SETTINGS: &str = "state = '/tmp/state'\\nmetrics = 'off'\\nbudget = '20%%'\\n\
     [[guests]]\\nboot_timeout = '10m'\\n\
-    [[response]]\\nseverity = 'high'\\nguests = 'pvh'\\npause = true\\ndump = true\\n\
-    [[sink.jsonl]]\\npath = '/dev/stdout'\\nrecords = 'all'\\n";
+    [[response]]\\nseverity = 'high'\\nguests = 'pvh'\\npause = true\\ndump = true\\n";
 
 #[test]
 #[ignore = "slow"]
 fn the_service_follows_every_domain() -> Result {
     let dom0 = Host::new(Release::V4_17, Kernel::V6_12, PROGRAM).boot()?;
-    dom0.run(&format!(
-        "ln -sf /proc/self/fd/1 /dev/stdout; printf \"{SETTINGS}\" >/tmp/exoscope.toml"
-    ))?;
+    dom0.run(&format!("printf \"{SETTINGS}\" >/tmp/exoscope.toml"))?;
     let mut watching = Watching::with_every_check(&dom0, "--config /tmp/exoscope.toml 2>/tmp/log")?;
     for guest_type in [Pv, Pvh] {
         let mut domain = dom0.create(&Config::new(guest_type, Kernel::V6_12))?;
