@@ -8,12 +8,11 @@ use std::time::Duration;
 use exoscope::CheckName;
 use exoscope_detect::FASTEST_PERIOD;
 
-use crate::config::Settings;
+use crate::config::{SPREAD_CHECKS, Settings};
 
 /// The share of a delay that a period may take. The rest is for jitter, and to confirm a finding.
 const PERIOD_SHARE: f64 = 0.72;
-/// These read a little in each sweep, so a sweep must come well within their delay.
-const SPREAD_CHECKS: [CheckName; 2] = [CheckName::KernelText, CheckName::KernelRodata];
+/// A check that reads a little in each sweep needs a sweep well within its delay.
 const SPREAD_SHARE: f64 = 0.1;
 const SWEEPS_PER_RUN: u32 = 31;
 /// An interval of zero can be stretched as if it were this.

@@ -1,8 +1,8 @@
 //! Measures exoscope on real guests, against a baseline in the same run wherever there is one.
 //!
 //! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `volatility`, `attach`,
-//! `xentrace`, `xen`, `guard-qemu`, `guard-xen`, `service-twenty`, `service-images`, `service-fleet` and
-//! `service-hour`.
+//! `xentrace`, `xen`, `guard-qemu`, `guard-xen`, `service-shared`, `service-private`, `service-images`,
+//! `service-fleet` and `service-hour`.
 
 mod attach;
 mod checks;
@@ -16,6 +16,7 @@ mod xen;
 mod xentrace;
 
 use anyhow::Result;
+use exoscope_lab::Ram;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_exoscope");
 
@@ -34,7 +35,7 @@ fn main() -> Result<()> {
     }
     let how = if exoscope_lab::has_kvm() { "run under KVM" } else { "are emulated" };
     println!("Guests {how}. Times are medians, taken on the host.");
-    let groups: [(&str, Group); 14] = [
+    let groups: [(&str, Group); 15] = [
         ("list", list::run),
         ("watch", watch::run),
         ("checks", checks::run),
@@ -45,7 +46,8 @@ fn main() -> Result<()> {
         ("xen", xen::run),
         ("guard-qemu", guard::on_qemu),
         ("guard-xen", guard::on_xen),
-        ("service-twenty", service::twenty_guests),
+        ("service-shared", || service::twenty_guests(Ram::File, "shared")),
+        ("service-private", || service::twenty_guests(Ram::Private, "private")),
         ("service-images", service::two_hundred_images),
         ("service-fleet", service::ten_hosts),
         ("service-hour", service::an_hour),

@@ -14,6 +14,9 @@ const USUAL_DELAY: Duration = Duration::from_secs(30);
 /// These are cheap, and what they find is certain.
 const QUICK_CHECKS: [CheckName; 2] = [CheckName::HiddenProcess, CheckName::HiddenModule];
 const QUICK_DELAY: Duration = Duration::from_secs(2);
+/// These read tens of megabytes, a little in each sweep.
+pub(crate) const SPREAD_CHECKS: [CheckName; 2] = [CheckName::KernelText, CheckName::KernelRodata];
+const SPREAD_DELAY: Duration = Duration::from_secs(60);
 const MAX_EVENTS: u32 = 100;
 
 /// One `[[guests]]`. Its fields are its keys.
@@ -65,7 +68,11 @@ impl Settings {
             let given = |key| {
                 latest().find_map(|section| section.delay.get(&DelayKey(key))).map(|delay| delay.0)
             };
-            let default = given(None).unwrap_or(USUAL_DELAY);
+            let default = given(None).unwrap_or(if SPREAD_CHECKS.contains(&check) {
+                SPREAD_DELAY
+            } else {
+                USUAL_DELAY
+            });
             let default =
                 if QUICK_CHECKS.contains(&check) { default.min(QUICK_DELAY) } else { default };
             runs.then(|| given(Some(check)).unwrap_or(default))

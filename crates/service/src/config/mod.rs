@@ -14,7 +14,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 pub use self::guests::GuestSection;
-pub(crate) use self::guests::Settings;
+pub(crate) use self::guests::{SPREAD_CHECKS, Settings};
 pub use self::load::read_allow_list;
 use self::sinks::Sinks;
 pub use self::sinks::{Destination, Sink};

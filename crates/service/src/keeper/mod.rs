@@ -227,6 +227,8 @@ impl Keeper {
             match child.next(self.events.until_count())? {
                 News::Report(Report::Failed(error)) => return Ok(Outcome::Failed(error)),
                 News::Report(Report::Event { kind, fields, words }) => {
+                    // The thread of a response would inherit its processor.
+                    child.lender.rest();
                     match self.events.take(&kind, &fields, &words) {
                         Some("detached") => return Ok(Outcome::Detached),
                         Some(_) => {}

@@ -51,6 +51,7 @@ const CALLS: &[i64] = {
         SYS_sched_yield,
         SYS_getrandom,
         SYS_gettid,
+        SYS_getcpu,
         SYS_rt_sigaction,
         SYS_rt_sigprocmask,
         SYS_rt_sigreturn,
@@ -132,6 +133,8 @@ fn filter(writes: bool) -> Result<BpfProgram, Box<dyn Error>> {
         (libc::SYS_mmap, 3, without(libc::MAP_SHARED), 0),
         (libc::SYS_mmap, 3, without(libc::MAP_ANONYMOUS), 0),
         (libc::SYS_fcntl, 1, SeccompCmpOp::Eq, libc::F_GETFD as u64),
+        (libc::SYS_sched_getaffinity, 0, SeccompCmpOp::Eq, 0),
+        (libc::SYS_sched_setaffinity, 0, SeccompCmpOp::Eq, 0),
         (libc::SYS_prlimit64, 0, SeccompCmpOp::Eq, 0),
         // These are how C libraries ask about a descriptor.
         (libc::SYS_newfstatat, 3, SeccompCmpOp::MaskedEq(empty_path), empty_path),

@@ -218,6 +218,7 @@ impl Watching {
     fn obey_until(&self, due: Instant) -> io::Result<bool> {
         let input = io::stdin();
         loop {
+            self.borrower.rest();
             let wait = due.saturating_duration_since(Instant::now()).try_into().unwrap_or_default();
             let mut watched = [PollFd::new(&input, PollFlags::IN)];
             if rustix::io::retry_on_intr(|| poll(&mut watched, Some(&wait)))? == 0 {

@@ -14,9 +14,12 @@ use exoscope_memory::{
     Presence, ReadError, Refusal, Registers, Run, RunState, Source, SourceLost, Succession,
 };
 use memmap2::MmapMut;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::fstat;
+use rustix::io::retry_on_intr;
 use serde::de::DeserializeOwned;
 
+use super::seat::Seat;
 use super::{Ask, Fetch, Fetched, Ram, Request, Terms, WINDOW};
 use crate::ram::{RamFile, RamFiles};
 use crate::traps::{Originals, PatchNews, unpatch_by};
@@ -27,7 +30,27 @@ const TIME_STAMP_GRAIN: Duration = Duration::from_millis(20);
 
 /// The way to a lender.
 #[derive(Clone)]
-pub struct Borrower(Arc<Mutex<Wire>>);
+pub struct Borrower(Arc<Mutex<Line>>);
+
+struct Line {
+    wire: Wire,
+    seat: Seat,
+}
+
+impl Line {
+    fn request(&mut self, loan: u32, ask: Ask) -> io::Result<()> {
+        if matches!(ask, Ask::Memory(..)) && self.seat.cpu().is_none() {
+            self.seat.take(rustix::thread::sched_getcpu());
+        }
+        self.wire.send(&Request { loan, ask, cpu: self.seat.cpu() }, &[])
+    }
+
+    fn answer<T: DeserializeOwned>(&self) -> io::Result<T> {
+        // A thread that waits in `recv` is also woken when its own request is read.
+        retry_on_intr(|| poll(&mut [PollFd::new(&self.wire, PollFlags::IN)], None))?;
+        self.wire.receive()
+    }
+}
 
 struct Loan {
     borrower: Borrower,
@@ -49,23 +72,28 @@ struct LentRam {
 impl Borrower {
     /// The other end of the wire is a [`Lender`](crate::Lender).
     pub fn new(wire: Wire) -> Self {
-        Self(Arc::new(Mutex::new(wire)))
+        Self(Arc::new(Mutex::new(Line { wire, seat: Seat::default() })))
     }
 
     /// Has the lender open its machine, as that is now.
     pub fn open(&self) -> io::Result<Source> {
-        self.borrow(Request { loan: 0, ask: Ask::Open })
+        self.borrow(0, Ask::Open)
     }
 
-    fn wire(&self) -> MutexGuard<'_, Wire> {
+    /// Lets this thread run anywhere again, until its next read. Call it before a sleep.
+    pub fn rest(&self) {
+        self.line().seat.leave();
+    }
+
+    fn line(&self) -> MutexGuard<'_, Line> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn borrow(&self, request: Request) -> io::Result<Source> {
-        let wire = self.wire();
-        wire.send(&request, &[])?;
-        let (terms, descriptors): (Option<Terms>, _) = wire.receive_with()?;
-        drop(wire);
+    fn borrow(&self, loan: u32, ask: Ask) -> io::Result<Source> {
+        let mut line = self.line();
+        line.request(loan, ask)?;
+        let (terms, descriptors): (Option<Terms>, _) = line.wire.receive_with()?;
+        drop(line);
         self.assemble(terms.ok_or(io::ErrorKind::NotFound)?, descriptors)
     }
 
@@ -130,16 +158,15 @@ fn patch_news(loan: Arc<Loan>, folder: Arc<File>) -> PatchNews {
 
 impl Loan {
     fn ask<T: DeserializeOwned>(&self, ask: Ask) -> Result<T, SourceLost> {
-        let wire = self.borrower.wire();
-        let answer =
-            wire.send(&Request { loan: self.number, ask }, &[]).and_then(|()| wire.receive());
+        let mut line = self.borrower.line();
+        let answer = line.request(self.number, ask).and_then(|()| line.answer());
         answer.map_err(|error| SourceLost(format!("its reader has gone: {error}")))
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let _ = self.borrower.wire().send(&Request { loan: self.number, ask: Ask::Return }, &[]);
+        let _ = self.borrower.line().request(self.number, Ask::Return);
     }
 }
 
@@ -173,7 +200,7 @@ impl Presence for Ability {
 
 impl Succession for Ability {
     fn next(&self) -> Option<Source> {
-        self.0.borrower.borrow(Request { loan: self.0.number, ask: Ask::Successor }).ok()
+        self.0.borrower.borrow(self.0.number, Ask::Successor).ok()
     }
 }
 

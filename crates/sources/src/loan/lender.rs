@@ -10,6 +10,7 @@ use exoscope_memory::{Access, PAGE_SIZE, PhysAddr, PhysicalMemory, ReadError, Re
 use memmap2::MmapMut;
 use serde::Serialize;
 
+use super::seat::Seat;
 use super::{Ask, Fetch, Ram, Request, Terms, WINDOW};
 use crate::wire::MAX_DESCRIPTORS;
 use crate::{Opened, SharedPages, Wire};
@@ -29,6 +30,7 @@ pub struct Lender {
     last_loan: u32,
     window: MmapMut,
     window_file: File,
+    seat: Seat,
 }
 
 /// The machine that a borrower reads.
@@ -47,7 +49,16 @@ impl Lender {
     pub fn new(wire: Wire, target: OsString, opened: Opened) -> io::Result<Self> {
         let window_file = SharedPages::create(WINDOW)?;
         let (window, first) = (SharedPages::map(&window_file)?, Some(opened));
-        Ok(Self { wire, target, first, loans: BTreeMap::new(), last_loan: 0, window, window_file })
+        Ok(Self {
+            wire,
+            target,
+            first,
+            loans: BTreeMap::new(),
+            last_loan: 0,
+            window,
+            window_file,
+            seat: Seat::default(),
+        })
     }
 
     /// The machine of the newest loan that is still out.
@@ -57,9 +68,20 @@ impl Lender {
         Some(Lent { name: source.name.clone(), uuid: source.uuid.clone(), target })
     }
 
+    /// Lets this thread run anywhere again, until the next request.
+    pub fn rest(&mut self) {
+        self.seat.leave();
+    }
+
     /// Answers one request, and says whether the loans have changed. An error ends them.
     pub fn serve(&mut self) -> io::Result<bool> {
-        let Request { loan, ask } = self.wire.receive()?;
+        let Request { loan, ask, cpu } = self.wire.receive()?;
+        match (&ask, cpu) {
+            // A thread that opening starts would inherit the seat.
+            (Ask::Open | Ask::Successor, _) => self.seat.leave(),
+            (_, Some(cpu)) => self.seat.take(cpu),
+            (_, None) => {}
+        }
         match ask {
             Ask::Open => {
                 let opened = self.first.take().or_else(|| self.reopen());

@@ -5,6 +5,7 @@
 
 mod borrower;
 mod lender;
+mod seat;
 
 use std::ops::Range;
 
@@ -22,6 +23,8 @@ const WINDOW: usize = 256 << 10;
 struct Request {
     loan: u32,
     ask: Ask,
+    /// The processor that the borrower keeps to for now.
+    cpu: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
