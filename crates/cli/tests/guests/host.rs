@@ -48,7 +48,9 @@ pub fn alone(test: impl FnOnce() -> Result) -> Result {
         "--nocapture",
         std::thread::current().name().unwrap(),
     ]);
-    let outcome = Outcome::of(again.env(IN_NAMESPACE, "1"));
+    // Process ids repeat from one namespace to the next, and so would the names of records.
+    let records = tempfile::tempdir()?;
+    let outcome = Outcome::of(again.env(IN_NAMESPACE, "1").env("EXOSCOPE_RUN_DIR", records.path()));
     assert!(outcome.stdout.contains(" 1 passed;"), "{}{}", outcome.stdout, outcome.stderr);
     print!("{}", outcome.stdout);
     Ok(())

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::{Served, eventually, named};
 use crate::host::alone;
-use crate::support::{Result, perform};
+use crate::support::{Result, perform, run};
 
 /// Plugs memory in, and has the guest keep new tasks there.
 pub fn follow_into_new_memory(
@@ -143,11 +143,20 @@ fn follows_every_change(ram: Ram) -> Result {
     served.expect(json!({"kind": "attached"}))?;
     catches(served, &heir)?;
 
+    // A kernel that can no longer be found must not be lost when its memory is opened anew.
+    let memory = heir.memory()?;
+    let tokens = memory.symbol("kallsyms_token_index")?;
+    let damage =
+        memory.write(&Vec::from_iter((0..64).map(|word| (tokens + 8 * word, u64::MAX))))?;
+    let finding = served.expect(json!({"kind": "finding", "check": "kernel-rodata"}))?;
     follow_into_new_memory(served, &heir, || {
         let kind = if ram == Ram::Private { "memory-backend-ram" } else { "memory-backend-memfd" };
         heir.qmp("object-add", json!({"qom-type": kind, "id": "more", "size": 256 << 20}))?;
         heir.qmp("device_add", json!({"driver": "pc-dimm", "memdev": "more"})).map(drop)
     })?;
+    run("ps", "web").assert_error("symbol");
+    memory.undo(damage)?;
+    served.expect(json!({"kind": "cleared", "id": finding["id"]}))?;
     catches(served, &heir)
 }
 

@@ -3,13 +3,15 @@
 use std::cell::RefCell;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Instant;
 
 use exoscope_lab::{Guest, Kernel, Machine, Monitor, ProcessTable, Ram, servers};
 use procfs::process::FDTarget;
 use rustix::process::{Pid, Signal, getuid, kill_process};
 use serde_json::{Value, json};
 
-use super::{Served, Terminal, empty, eventually, named};
+use super::{Served, Terminal, empty, eventually, named, write_config};
 use crate::host::alone;
 use crate::support::{Outcome, Result, perform, run};
 
@@ -36,6 +38,7 @@ fn a_service_watches_every_guest_and_outlives_its_own_troubles() -> Result {
             ("a killed worker is replaced", &|| with(replaced)),
             ("findings and baselines outlive a kill", &|| with(restarted)),
             ("a reload is whole or refused", &|| with(reloaded)),
+            ("a tracer's breakpoint is no finding", &|| with(traced)),
             ("responses", &|| with(responses)),
             ("top and metrics", &|| with(shown)),
             ("a flood is cut and counted", &|| with(flooded)),
@@ -126,7 +129,7 @@ fn restarted(served: &mut Served, web: &Guest, _: &Guest) -> Result {
     let memory = web.memory()?;
     memory.prepare_marks(&["udp_prot", "__x64_sys_getpid", "dummy_change_carrier"])?;
     let mut hidden = Vec::new();
-    for name in ["stays", "goes"] {
+    for name in ["stays", "too", "goes"] {
         let pid = served.follow(web, name)?;
         served.follow(web, "spacer")?;
         let edit = memory.hide_process(pid, &[ProcessTable::TaskList])?;
@@ -136,7 +139,7 @@ fn restarted(served: &mut Served, web: &Guest, _: &Guest) -> Result {
         ));
     }
     served.kill()?;
-    let [(stays, staying), (goes, going)] = <[_; 2]>::try_from(hidden).unwrap();
+    let [(stays, staying), (too, also), (goes, going)] = <[_; 3]>::try_from(hidden).unwrap();
     memory.undo(going)?;
     // Only a baseline shows these two.
     let slot = memory.symbol("udp_prot")? + memory.offset("proto", "ioctl")?;
@@ -145,6 +148,11 @@ fn restarted(served: &mut Served, web: &Guest, _: &Guest) -> Result {
     let cold = run("check --json --only function-pointer,kernel-text", "web");
     assert_eq!(cold.clean_rows(), [Value::Null; 0]);
 
+    // Findings that come again all at once must not be taken for a flood.
+    write_config(
+        &served.path(""),
+        &format!("{SETTINGS}\n[[guests]]\nmatch = 'web'\nmax_findings = 1"),
+    )?;
     served.start_again()?;
     served.expect(json!({"kind": "finding", "check": "function-pointer", "member": "ioctl"}))?;
     served.expect(
@@ -155,11 +163,17 @@ fn restarted(served: &mut Served, web: &Guest, _: &Guest) -> Result {
         let history = served.run("history web --findings --json").clean_rows();
         Vec::from_iter(history.into_iter().filter(|record| record["id"] == *id))
     };
-    assert_eq!(about(&stays["id"]), std::slice::from_ref(&stays));
+    assert_eq!([about(&stays["id"]), about(&too["id"])], [[stays.clone()], [too]]);
     assert_eq!(about(&goes["id"]).len(), 2);
-    [staying, pointer, code].into_iter().try_for_each(|edit| memory.undo(edit))?;
+    [also, staying, pointer, code].into_iter().try_for_each(|edit| memory.undo(edit))?;
     served.expect(json!({"kind": "cleared", "id": stays["id"]}))?;
-    eventually("no finding is open", || Ok((served.metric("open_findings")? == 0.0).then_some(())))
+    eventually(
+        "no finding is open",
+        || Ok((served.metric("open_findings")? == 0.0).then_some(())),
+    )?;
+    served.reload(SETTINGS)?;
+    served.next("reloaded")?;
+    served.next_where("attached", |record| record["vm"] == "web").map(drop)
 }
 
 fn reloaded(served: &mut Served, web: &Guest, db: &Guest) -> Result {
@@ -175,6 +189,7 @@ fn reloaded(served: &mut Served, web: &Guest, db: &Guest) -> Result {
     );
     served.run("check-config").assert_error("line 4: unknown key `wacth`");
     assert_eq!(served.metric("reload_failing")?, 1.0);
+    assert!(served.run("history web").stdout.contains("hidden-process"));
     served.follow(web, "still")?;
 
     served.reload(&format!("{SETTINGS}\n[[guests]]\nmatch = 'd?'\nwatch = false"))?;
@@ -186,6 +201,33 @@ fn reloaded(served: &mut Served, web: &Guest, db: &Guest) -> Result {
     served.follow(db, "again")?;
     assert_eq!((served.of_kind("attached").len(), served.metric("reload_failing")?), (1, 0.0));
     Ok(())
+}
+
+/// Under emulation no breakpoint shows in RAM, so this plants one and its record as a tracer under KVM does.
+fn traced(served: &mut Served, _: &Guest, db: &Guest) -> Result {
+    served.forget();
+    let memory = db.memory()?;
+    let at = memory.symbol("__x64_sys_modify_ldt")? + 16;
+    let physical = u64::from_str_radix(
+        db.hmp(&format!("gva2gpa {at:#x}"))?.trim_start_matches("gpa: 0x"),
+        16,
+    )?;
+    let key = served.run("top db --json").clean_rows()[0]["key"].as_str().unwrap().to_owned();
+    let record = Path::new(&std::env::var("EXOSCOPE_RUN_DIR")?).join(format!("{key}.json"));
+    let patches = json!({physical.to_string(): memory.read_unaligned(at)? as u8});
+    fs::write(record.with_extension("new"), json!({"version": 1, "patches": patches}).to_string())?;
+    fs::rename(record.with_extension("new"), &record)?;
+    let (mark, marked) = (memory.write_bytes(at, &[0xcc])?, Instant::now());
+    let delay =
+        format!(r#"check_delay_seconds{{vm="db",target="pid:{}",check="kernel-text""#, db.pid());
+    let has_been_round =
+        || Ok((served.metric(&delay)? + 1.0 < marked.elapsed().as_secs_f64()).then_some(()));
+    eventually("a round of the code", has_been_round)?;
+    assert_eq!(served.metric("open_findings")?, 0.0);
+    fs::remove_file(record)?;
+    let finding = served.expect(json!({"kind": "finding", "vm": "db", "check": "kernel-text"}))?;
+    memory.undo(mark)?;
+    served.expect(json!({"kind": "cleared", "id": finding["id"]})).map(drop)
 }
 
 fn responses(served: &mut Served, web: &Guest, _: &Guest) -> Result {

@@ -13,7 +13,7 @@ use exoscope_lab::jetstream::Consumer;
 use exoscope_lab::servers::{self, Server};
 use serde_json::{Value, json};
 
-use super::{Served, Terminal, empty, eventually};
+use super::{Served, Terminal, empty, eventually, write_config};
 use crate::host::alone;
 use crate::support::{Outcome, Result};
 
@@ -204,7 +204,15 @@ fn every_sink_gets_every_finding_through_an_outage_and_a_kill() -> Result {
         })?;
         hook.status.store(413, Ordering::SeqCst);
         served.run("test-sinks --spool 1");
-        served.expect(json!({"kind": "dropped", "sink": "webhook"})).map(drop)
+        served.expect(json!({"kind": "dropped", "sink": "webhook"}))?;
+
+        write_config(
+            &served.path(""),
+            &format!("host = 'hv.lab'\n[[sink.syslog]]\naddress = 'udp://{}'", rsyslog.address),
+        )?;
+        assert_eq!(served.run("test-sinks").status, Some(0));
+        while from_syslog(&rsyslog)?.0["inputname"] != "imudp" {}
+        Ok(())
     })
 }
 
@@ -242,6 +250,31 @@ fn a_full_disk_loses_nothing_silently() -> Result {
         assert_eq!(stored + served.metric(r#"sink_dropped_records_total{sink="dead""#)?, 60_000.0);
         served.kill()?;
         assert!(Command::new("umount").arg(&disk).status()?.success());
+        Ok(())
+    })
+}
+
+#[test]
+fn no_request_harms_the_metrics_and_a_reload_can_take_their_port_over() -> Result {
+    alone(|| {
+        let mut served = Served::start("")?;
+        let mut clients = Vec::new();
+        for request in [
+            "GET /metrics HTTP/1.1\r\nContent-Length: 900000000000000\r\n\r\n",
+            "GET /me",
+            &"x".repeat(9000),
+        ] {
+            clients.push(TcpStream::connect(&served.metrics)?);
+            clients.last().unwrap().write_all(request.as_bytes())?;
+        }
+        assert_eq!(served.metric("info")?, 1.0);
+        fs::write(
+            served.path("exoscope.toml"),
+            format!("state = 'state'\nmetrics = '{}'", served.metrics),
+        )?;
+        served.signal(rustix::process::Signal::HUP)?;
+        served.next("reloaded")?;
+        assert_eq!(served.metric("reload_failing")?, 0.0);
         Ok(())
     })
 }
