@@ -112,8 +112,11 @@ impl Server {
     pub fn stop(&mut self) -> Result<Vec<String>> {
         let (mut process, log) = self.running.take().context("the server is stopped")?;
         kill_process(Pid::from_child(&process), Signal::TERM)?;
+        let rest = log.rest();
+        // It has closed its output, or has run out of time.
+        process.kill()?;
         process.wait()?;
-        log.rest()
+        rest
     }
 }
 

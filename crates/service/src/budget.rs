@@ -45,12 +45,12 @@ impl Account {
         Self { stretch: 1.0, slowest, usage: 0.0, used: 0.0, attention: Attention::Idle, age: 0.0 }
     }
 
-    /// Speeds it up at once if it deserves more. Slowing down can wait for the sharing.
+    /// Changes its pace at once with what it deserves. One at full pace may have had more than it needs.
     pub fn attend(&mut self, attention: Attention) {
         let gain = f64::from(attention as u8)
             / f64::from(std::mem::replace(&mut self.attention, attention) as u8);
-        if gain > 1.0 && self.stretch <= self.slowest {
-            self.stretch = (self.stretch / gain).max(1.0);
+        if self.stretch > 1.0 && self.stretch <= self.slowest {
+            self.stretch = (self.stretch / gain).clamp(1.0, self.slowest);
         }
     }
 

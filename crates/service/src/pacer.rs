@@ -14,7 +14,7 @@ use crate::lock;
 use crate::protocol::Order;
 
 /// Usage wavers, so the aim is a little under the budget.
-const AIM: f64 = 0.95;
+const AIM: f64 = 0.93;
 /// However much the sinks and responses take, the guests keep this much of it.
 const LEAST_SHARE: f64 = 0.3;
 /// Attaching is outside the budget, for up to this many seconds of a core in each such time.
@@ -23,9 +23,9 @@ const AFTER_CHANGE: Duration = Duration::from_secs(10);
 const AFTER_FINDING: Duration = Duration::from_secs(300);
 /// The checks leave themselves this much room within their delays.
 const HARMLESS_OVERLOAD: f64 = 1.15;
-const STUCK_AFTER: Duration = Duration::from_secs(20);
-/// A search of all RAM takes long, and so does a first look on a crowded host.
-const STUCK_ATTACHING_AFTER: Duration = Duration::from_secs(600);
+/// How late a worker may be if it does nothing, if it works, and if it searches all RAM for a kernel.
+const STUCK_AFTER: [Duration; 3] =
+    [Duration::from_secs(20), Duration::from_secs(120), Duration::from_secs(600)];
 const LISTING_KEPT: Duration = Duration::from_secs(10);
 /// The seconds over which the service's own usage is averaged.
 const MEMORY: f64 = 10.0;
@@ -47,6 +47,7 @@ struct Ledger {
     worker_time: Duration,
     credit: f64,
     was_attaching: bool,
+    worked_at: Instant,
 }
 
 fn own_time() -> Duration {
@@ -89,9 +90,8 @@ impl Pacer {
             seconds,
         );
 
-        let is_late = |guest: &&Arc<crate::guest::Guest>| {
-            pace(&mut guest.state(), &self.ledgers[&guest.key].account)
-        };
+        let is_late =
+            |guest: &&Arc<crate::guest::Guest>| pace(&mut guest.state(), &self.ledgers[&guest.key]);
         let late = guests.iter().filter(is_late).count();
         self.lateness = self.lateness << 1 | u32::from(late > 0 && budget.is_some());
         let mut status = lock(&self.hub.status);
@@ -149,6 +149,7 @@ impl Ledger {
             worker_time: Duration::ZERO,
             credit: ATTACH_CREDIT.0,
             was_attaching: true,
+            worked_at: Instant::now(),
         }
     }
 
@@ -165,6 +166,9 @@ impl Ledger {
             &mut self.worker_time,
             state.spent + cpu_time(state.worker.as_ref().and_then(|it| it.clock)),
         );
+        if worker > 0.0 {
+            self.worked_at = Instant::now();
+        }
         state.status.totals.cpu_seconds += keeper + worker;
         let is_attaching = state.worker.as_ref().is_none_or(|worker| worker.board.is_attaching());
         let free =
@@ -191,7 +195,7 @@ impl Ledger {
 }
 
 /// Tells a worker its pace, and says whether it is late.
-fn pace(state: &mut State, account: &Account) -> bool {
+fn pace(state: &mut State, Ledger { account, worked_at, .. }: &Ledger) -> bool {
     let before = std::mem::replace(&mut state.stretch, account.stretch);
     state.listing.take_if(|(time, _)| time.elapsed() > LISTING_KEPT);
     state.status.usage = account.usage;
@@ -201,7 +205,9 @@ fn pace(state: &mut State, account: &Account) -> bool {
             worker.order(Order::Sweep);
         }
         let is_attaching = worker.board.is_attaching();
-        if worker.board.lateness() > if is_attaching { STUCK_ATTACHING_AFTER } else { STUCK_AFTER }
+        let ([idle, busy, attaching], late) = (STUCK_AFTER, worker.board.lateness());
+        if late.min(worked_at.elapsed()) > idle
+            || late > if is_attaching { attaching } else { busy }
         {
             worker.is_stuck = true;
             worker.kill();

@@ -137,6 +137,7 @@ impl Watching {
         if progress.is_some() && self.saved_at.is_none_or(|then| then.elapsed() >= BETWEEN_SAVES) {
             self.watcher.save();
             self.saved_at = Some(Instant::now());
+            release_free_memory();
         }
         for event in &events {
             let worded = match event {
@@ -169,7 +170,7 @@ impl Watching {
             self.saved_at = None;
         }
         if !self.is_settled && self.since.elapsed() >= SETTLED_AFTER {
-            self.is_settled = true;
+            (self.is_settled, self.saved_at) = (true, None);
             self.supervisor.tell(&Report::Settled);
         }
         match progress.next_due.map(|due| due.saturating_duration_since(began)) {
@@ -237,6 +238,16 @@ impl Watching {
             }
         }
     }
+}
+
+/// Attaching takes megabytes that are never wanted again, and glibc would keep them.
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    #[allow(unsafe_code)]
+    // SAFETY: it touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }
 
 fn row(process: &Process) -> ProcessRow {
