@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 use crate::guest::{End, Guest, Origin, State};
 use crate::hub::Hub;
-use crate::journal::Change;
+use crate::journal::{Change, OpenFindings};
 use crate::protocol::Order;
 use crate::record::Subject;
 use crate::{Record, keeper, lock, tame};
@@ -28,7 +28,7 @@ pub(crate) struct Roll {
 }
 
 impl Roll {
-    pub fn new(hub: Arc<Hub>, named: Vec<OsString>, open: Vec<(String, Record)>) -> Self {
+    pub fn new(hub: Arc<Hub>, named: Vec<OsString>, open: OpenFindings) -> Self {
         let mut heritage = HashMap::<_, BTreeMap<_, _>>::new();
         for (machine, finding) in open {
             heritage.entry(machine).or_default().insert(finding.text("id").to_owned(), finding);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rusqlite::types::Value;
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Result, Row, params, params_from_iter};
 
-use super::{Change, Entry, Place, Query};
+use super::{Change, Entry, OpenFindings, Place, Query};
 use crate::config::Filter;
 use crate::{Class, Record};
 
@@ -85,8 +85,7 @@ impl Database {
             .optional()
     }
 
-    /// Each with its machine.
-    pub fn open_findings(&self) -> Result<Vec<(String, Record)>> {
+    pub fn open_findings(&self) -> Result<OpenFindings> {
         let mut query = self.0.prepare("SELECT machine, json, words FROM open")?;
         query.query_map([], |row| Ok((row.get(0)?, record(row, 1)?)))?.collect()
     }

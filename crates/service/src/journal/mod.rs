@@ -29,6 +29,9 @@ const HARMLESS_BACKLOG: usize = 16;
 /// What a row takes beside its texts.
 const ROW: usize = 128;
 
+/// Each with its machine.
+pub(crate) type OpenFindings = Vec<(String, Record)>;
+
 /// What a record does to the open findings of a machine.
 pub(crate) enum Change {
     None,
@@ -147,11 +150,7 @@ pub fn history(
 }
 
 impl Journal {
-    /// Returns with it the findings that were open, each with its machine.
-    pub fn open(
-        state: &Path,
-        limits: History,
-    ) -> Result<(Arc<Self>, Vec<(String, Record)>), Error> {
+    pub fn open(state: &Path, limits: History) -> Result<(Arc<Self>, OpenFindings), Error> {
         let path = state.join(FILE);
         let failure = |cause: String| {
             let hint = "free some space; or, if the file is damaged, move it away";
