@@ -44,7 +44,7 @@ pub(super) fn build(host: &Host, kernel: &KernelFiles, folder: &Path) -> Result<
     }
     for (program, name) in &host.programs {
         output(
-            script(r#"strip --strip-debug "$1" -o "bin/$2""#)
+            script(r#"strip "$1" -o "bin/$2""#)
                 .arg(std::path::absolute(program)?)
                 .arg(name)
                 .current_dir(root),

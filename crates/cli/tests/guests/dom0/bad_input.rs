@@ -34,6 +34,8 @@ pub fn each_obstacle_is_named(Stage { dom0, domain, target, config }: &Stage<'_>
     run(dom0, "ps xen:0").assert_error("that is dom0");
     run(domain, &format!("ps {target}")).assert_error("a Xen guest, not dom0");
     assert!(run(domain, "doctor").stdout.contains("not dom0"));
+    // It takes a fifth of the guest's memory.
+    domain.run("rm /bin/exoscope")?;
 
     let as_nobody = |words: &str| outcome(dom0, &format!("su nobody -c 'exoscope {words}'"));
     for words in [&format!("ps {target}"), &format!("ps {}", domain.name()), "vms", "watch"] {
