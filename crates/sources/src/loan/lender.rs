@@ -284,7 +284,7 @@ mod tests {
 
         #[test]
         fn no_request_reaches_the_memory_beside_the_ram(wanted in any_fetch()) {
-            let host = [vec![0xee; PAGE], vec![1; 2 * PAGE], vec![0xee; 4 * PAGE]].concat();
+            let host = [vec![0xee_u8; PAGE], vec![1; 2 * PAGE], vec![0xee; 4 * PAGE]].concat();
             let offset = host[PAGE..].as_ptr() as u64;
             let layout = Layout::new(vec![Region { start: PhysAddr(0), len: 2 * PAGE_SIZE, block: 0, offset }]);
             let ram = RemoteRam::new(std::process::id() as i32, layout);
