@@ -154,7 +154,7 @@ fn follows_every_change(ram: Ram) -> Result {
         heir.qmp("object-add", json!({"qom-type": kind, "id": "more", "size": 256 << 20}))?;
         heir.qmp("device_add", json!({"driver": "pc-dimm", "memdev": "more"})).map(drop)
     })?;
-    run("ps", "web").assert_error("symbol");
+    run("ps", "web").assert_error("no readable kallsyms");
     memory.undo(damage)?;
     served.expect(json!({"kind": "cleared", "id": finding["id"]}))?;
     catches(served, &heir)
