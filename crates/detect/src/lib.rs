@@ -28,4 +28,4 @@ pub use inspect::{Report, inspect};
 pub use malware::{FileUse, malware_in_file, malware_in_memory};
 pub use name::CheckName;
 pub use options::CheckOptions;
-pub use watcher::{FASTEST_PERIOD, Feed, Progress, WatchError, Watcher};
+pub use watcher::{Feed, Progress, WatchError, Watcher, usual_period};

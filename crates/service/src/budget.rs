@@ -11,6 +11,9 @@ const PROMISE_WEIGHT: f64 = 32.0;
 const REACTION: f64 = 4.0;
 /// ...and by this many seconds of a core, which is more than one run of its checks takes.
 const LUMP: f64 = 0.008;
+/// The same two for all slowed guests together. Their lumps even out, so their sum can be steered faster.
+const JOINT_REACTION: f64 = 10.0;
+const JOINT_LUMP: f64 = 0.1;
 /// The seconds over which usage is averaged.
 const MEMORY: f64 = 15.0;
 /// Even a guest far beyond its share is looked at now and then.
@@ -64,7 +67,13 @@ impl Account {
         (f64::from(self.attention as u8) * unit).max(self.floor().min(PROMISE_WEIGHT * unit))
     }
 
-    /// How much of that it has a use for.
+    /// The seconds of a core that it has used beyond that, and how many of them count in one step.
+    fn excess(&self, unit: f64, seconds: f64) -> (f64, f64) {
+        let allowance = self.allowance(unit);
+        (self.used - allowance * seconds, allowance * REACTION + LUMP)
+    }
+
+    /// How much of its allowance it has a use for.
     fn claim(&self, unit: f64) -> f64 {
         if self.stretch > 1.0 { self.allowance(unit) } else { self.allowance(unit).min(self.usage) }
     }
@@ -85,16 +94,30 @@ pub(crate) fn share(accounts: &mut [&mut Account], available: Option<f64>, secon
         let fits = accounts.iter().map(|account| account.claim(middle)).sum::<f64>() <= available;
         *(if fits { &mut unit } else { &mut too_much }) = middle;
     }
+    let joint = joint_excess(accounts, unit, seconds);
     for account in accounts {
-        let allowance = account.allowance(unit);
-        let excess = (account.used - allowance * seconds) / (allowance * REACTION + LUMP);
+        let (excess, most) = account.excess(unit, seconds);
+        let step =
+            (excess / most).clamp(-0.5, 1.0) + if account.stretch > 1.0 { joint } else { 0.0 };
         let may_break = account.floor() > PROMISE_WEIGHT * unit;
         let limit = account.slowest * if may_break { MAX_OVERLOAD } else { 1.0 };
         // Once it can keep its delays again, it gets there in steps, so that its usage keeps up.
         let limit = limit.max(account.stretch * 0.9);
-        account.stretch =
-            (account.stretch * excess.clamp(-0.5, 1.0).exp()).clamp(1.0, limit.max(1.0));
+        account.stretch = (account.stretch * step.exp()).clamp(1.0, limit.max(1.0));
     }
+}
+
+/// In a crowd each share is far less than a lump, and each guest alone would take minutes to find its pace.
+fn joint_excess(accounts: &[&mut Account], unit: f64, seconds: f64) -> f64 {
+    let (mut excess, mut allowed) = (0.0, 0.0);
+    // One that cannot be slowed any more must not slow the others.
+    for account in
+        accounts.iter().filter(|it| it.stretch > 1.0 && it.stretch < it.slowest * MAX_OVERLOAD)
+    {
+        let (own, most) = account.excess(unit, seconds);
+        (excess, allowed) = (excess + own.min(most), allowed + account.allowance(unit));
+    }
+    (excess / (allowed * JOINT_REACTION + JOINT_LUMP)).clamp(-0.1, 0.1)
 }
 
 #[cfg(test)]
@@ -103,20 +126,27 @@ mod tests {
 
     const SLOWEST: f64 = 28.0;
 
-    /// Plays ten minutes, and gives each guest's usage and its greatest stretch in the second half. A
-    /// guest's cost is that of its full pace, and comes in lumps.
     fn play(guests: &[(f64, Attention)], budget: f64) -> Vec<(f64, f64)> {
+        play_until(guests, budget, 600)
+    }
+
+    /// Gives each guest's usage and its greatest stretch in the second half. A guest's cost is that of its
+    /// full pace, and comes in lumps.
+    fn play_until(guests: &[(f64, Attention)], budget: f64, end: u32) -> Vec<(f64, f64)> {
         let mut random = fastrand::Rng::with_seed(1);
         let mut accounts = vec![Account::new(SLOWEST); guests.len()];
         let mut outcome = vec![(0.0, 0.0_f64); guests.len()];
-        for second in 0..600 {
+        for second in 0..end {
             for ((account, &(cost, attention)), outcome) in
                 accounts.iter_mut().zip(guests).zip(&mut outcome)
             {
                 account.attend(attention);
                 account.used = cost / account.stretch * if random.u8(..8) == 0 { 4.5 } else { 0.5 };
-                if second >= 300 {
-                    *outcome = (outcome.0 + account.used / 300.0, outcome.1.max(account.stretch));
+                if second >= end / 2 {
+                    *outcome = (
+                        outcome.0 + account.used / f64::from(end / 2),
+                        outcome.1.max(account.stretch),
+                    );
                 }
             }
             share(&mut Vec::from_iter(&mut accounts), Some(budget), 1.0);
@@ -161,8 +191,8 @@ mod tests {
     }
 
     #[test]
-    fn a_budget_that_cannot_keep_the_delays_is_kept_itself() {
-        let outcome = play(&[(0.02, Attention::Idle); 200], 0.05);
+    fn a_budget_that_cannot_keep_the_delays_is_kept_itself_within_a_minute() {
+        let outcome = play_until(&[(0.02, Attention::Idle); 200], 0.05, 120);
         assert_spends(&outcome, 0.05);
         assert!(outcome.iter().all(|guest| guest.1 > SLOWEST));
     }

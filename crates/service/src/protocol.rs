@@ -10,6 +10,9 @@ use crate::Error;
 use crate::config::Settings;
 use crate::status::ProcessRow;
 
+/// How many processes a worker lists.
+pub(crate) const MAX_ROWS: usize = 2000;
+
 /// A worker's first message. The loan's socket comes with it, and then what its task needs.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Job {

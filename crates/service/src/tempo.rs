@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use exoscope::CheckName;
-use exoscope_detect::FASTEST_PERIOD;
+use exoscope_detect::usual_period;
 
 use crate::config::{SPREAD_CHECKS, Settings};
 
@@ -14,7 +14,6 @@ use crate::config::{SPREAD_CHECKS, Settings};
 const PERIOD_SHARE: f64 = 0.72;
 /// A check that reads a little in each sweep needs a sweep well within its delay.
 const SPREAD_SHARE: f64 = 0.1;
-const SWEEPS_PER_RUN: u32 = 31;
 /// An interval of zero can be stretched as if it were this.
 const LEAST_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -30,7 +29,7 @@ pub(crate) struct Tempo {
 impl Tempo {
     pub fn new(settings: &Settings) -> Self {
         let interval = settings.interval;
-        let period = (interval * SWEEPS_PER_RUN).min(FASTEST_PERIOD).max(interval);
+        let period = usual_period(interval).max(interval);
         let part = |delay: Duration, share| delay.mul_f64(share).max(interval);
         let longest_periods = Vec::from_iter(
             settings.delays().map(|(check, delay)| (check, part(delay, PERIOD_SHARE))),
@@ -39,7 +38,7 @@ impl Tempo {
             |check| if SPREAD_CHECKS.contains(&check) { SPREAD_SHARE } else { PERIOD_SHARE };
         let longest_interval =
             settings.delays().map(|(check, delay)| part(delay, share(check))).min();
-        let longest_interval = longest_interval.unwrap_or(FASTEST_PERIOD.max(interval));
+        let longest_interval = longest_interval.unwrap_or(period);
         let ratio = |longest: Duration, fastest: Duration| {
             longest.div_duration_f64(fastest.max(LEAST_INTERVAL))
         };

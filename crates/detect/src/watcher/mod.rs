@@ -18,7 +18,7 @@ use exoscope_memory::{Run, Source, SourceLost};
 
 use self::away::{Away, Return, SHUT_DOWN};
 pub use self::exact::Feed;
-pub use self::schedule::{FASTEST_PERIOD, Progress};
+pub use self::schedule::{Progress, usual_period};
 use self::session::Session;
 use self::waiting::Waiting;
 use crate::{Archive, CheckName, CheckOptions, Event};

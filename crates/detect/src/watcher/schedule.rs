@@ -12,9 +12,13 @@ use crate::panel::Panel;
 use crate::{CheckName, CheckOptions, Event};
 
 const SWEEPS_PER_RUN: u32 = 31;
-/// Unless it is told otherwise, a check runs once in this time on average, or once in 31 sweeps if
-/// that is sooner. With its scatter and its confirmation, that reports a change within two seconds.
-pub const FASTEST_PERIOD: Duration = Duration::from_millis(1550);
+/// With a check's scatter and its confirmation, this reports a change within two seconds.
+const LONGEST_PERIOD: Duration = Duration::from_millis(1550);
+
+/// The mean time between the runs of a check at this interval, unless the watcher is told otherwise.
+pub fn usual_period(interval: Duration) -> Duration {
+    interval.saturating_mul(SWEEPS_PER_RUN).min(LONGEST_PERIOD)
+}
 
 pub(super) struct Schedule {
     panel: Panel,
@@ -50,7 +54,7 @@ impl Schedule {
         reference: Option<Reference>,
         notebook: Option<Notebook>,
     ) -> Result<Self, LookError> {
-        let period = interval.saturating_mul(SWEEPS_PER_RUN).min(FASTEST_PERIOD);
+        let period = usual_period(interval);
         let setup = Setup {
             purpose: Purpose::Watch(period),
             reference,

@@ -80,3 +80,24 @@ pub(crate) fn discard_others(state: &Path, machines: &HashSet<String>) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_of_the_first_version_opens_whole_and_a_damaged_one_is_replaced() {
+        let state = tempfile::tempdir().unwrap();
+        let folder = state.path().join("baselines");
+        fs::create_dir(&folder).unwrap();
+        let first = "CREATE TABLE entries (key TEXT PRIMARY KEY, bytes BLOB NOT NULL);
+            INSERT INTO entries VALUES ('boot', x'0102'); PRAGMA user_version = 1;";
+        Connection::open(folder.join("old")).unwrap().execute_batch(first).unwrap();
+        fs::write(folder.join("damaged"), [7; 4096]).unwrap();
+        let [old, damaged] =
+            ["old", "damaged"].map(|name| Baselines::open(Some(state.path()), name).unwrap());
+        assert_eq!((old.get("boot"), damaged.get("boot")), (Some(vec![1, 2]), None));
+        damaged.put("boot", &[3]).unwrap();
+        assert_eq!(damaged.get("boot"), Some(vec![3]));
+    }
+}

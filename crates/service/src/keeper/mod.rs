@@ -30,7 +30,7 @@ pub(crate) use self::pool::Pool;
 use crate::board::Board;
 use crate::guest::{End, Guest, Origin, Worker, cpu_time};
 use crate::hub::Hub;
-use crate::protocol::{Report, Task};
+use crate::protocol::{MAX_ROWS, Report, Task};
 use crate::record::Subject;
 use crate::status::Phase;
 use crate::tempo::Tempo;
@@ -44,7 +44,6 @@ const LAST_RETRY: Duration = Duration::from_secs(60);
 /// A worker shares its kernel's types, names and addresses.
 const SHARED_FILES: usize = 3;
 const MAX_POOLED: u64 = 128 << 20;
-const MAX_ROWS: usize = 2000;
 
 struct Keeper {
     hub: Arc<Hub>,

@@ -14,7 +14,7 @@ use super::{Supervisor, Worded, broken};
 use crate::Error;
 use crate::board::Board;
 use crate::config::Settings;
-use crate::protocol::{Order, Report};
+use crate::protocol::{MAX_ROWS, Order, Report};
 use crate::status::ProcessRow;
 use crate::tempo::Tempo;
 
@@ -28,7 +28,6 @@ const SETTLED_AFTER: Duration = Duration::from_secs(13);
 const LONGEST_ABSENCE: Duration = Duration::from_secs(65);
 const BETWEEN_SAVES: Duration = Duration::from_secs(60);
 const BETWEEN_OPENINGS: Duration = Duration::from_secs(3);
-const MAX_ROWS: usize = 2000;
 const SHOWN_COMMAND: usize = 160;
 
 pub(super) struct Watching {
