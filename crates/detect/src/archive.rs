@@ -12,7 +12,6 @@ use serde::de::DeserializeOwned;
 use crate::Finding;
 
 const VERSION: u32 = 1;
-/// The version, the boot, and its clock.
 const BOOT: &str = "boot";
 
 /// The entries of one machine.
@@ -47,7 +46,7 @@ impl Notebook {
         let is_unique = kernel.continues(kernel);
         let boot = Finding::id_of(format_args!("{:?}", kernel.boot_identity()));
         let notebook = Self { archive, boot };
-        let is_continued = |(version, boot, then): (u32, String, u64)| {
+        let is_continued = |(version, boot, then): StoredBoot| {
             is_unique && version == VERSION && boot == notebook.boot && then <= ticks
         };
         if !notebook.read(BOOT).is_some_and(is_continued) {
@@ -72,6 +71,12 @@ impl Notebook {
     }
 }
 
+/// The version, the boot, and its clock.
+type StoredBoot = (u32, String, u64);
+/// A module's address and base.
+pub(crate) type StoredModule = (u64, u64);
+/// A task, and the fields of its `Credentials`.
+pub(crate) type StoredCredentials = (StoredTask, [u32; 3], u32, u64, u64, bool, VirtAddr);
 /// A task's address, pid, start and count of execs.
 pub(crate) type StoredTask = (VirtAddr, u32, u64, u64);
 
@@ -81,4 +86,32 @@ pub(crate) fn store_task(task: &TaskId) -> StoredTask {
 
 pub(crate) fn restore_task((address, pid, start_time, execs): StoredTask) -> TaskId {
     TaskId { address, pid, start_time, execs, in_exec: false }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+    use std::ops::Range;
+
+    use super::*;
+
+    fn read<T: DeserializeOwned>(bytes: &[u8]) -> T {
+        let (value, rest) = postcard::take_from_bytes(bytes).unwrap();
+        assert_eq!(rest, [0; 0]);
+        value
+    }
+
+    #[test]
+    fn entries_of_the_first_version_are_read() {
+        assert_eq!(read::<StoredBoot>(b"\x01\x02id\xac\x02"), (VERSION, "id".into(), 300));
+        assert_eq!(read::<Vec<StoredModule>>(&[1, 2, 3]), [(2, 3)]);
+        let (task, at) = ((VirtAddr(2), 3, 4, 5), VirtAddr);
+        assert_eq!(read::<Vec<StoredTask>>(&[1, 2, 3, 4, 5]), [task]);
+        assert_eq!(
+            read::<Vec<StoredCredentials>>(&[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 1, 12]),
+            [(task, [6, 7, 8], 9, 10, 11, true, at(12))]
+        );
+        assert_eq!(read::<HashMap<VirtAddr, VirtAddr>>(&[1, 2, 3]), [(at(2), at(3))].into());
+        assert_eq!(read::<Vec<Range<VirtAddr>>>(&[2, 2, 3, 4, 5]), [at(2)..at(3), at(4)..at(5)]);
+    }
 }

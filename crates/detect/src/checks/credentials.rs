@@ -8,7 +8,7 @@ use exoscope_memory::VirtAddr;
 use foldhash::{HashMap, HashSet};
 
 use super::{Check, Observation, gaps};
-use crate::archive::{Notebook, restore_task, store_task};
+use crate::archive::{Notebook, StoredCredentials, restore_task, store_task};
 use crate::{CheckName, Finding};
 
 const CAP_SETUID: u64 = 1 << 7;
@@ -38,11 +38,13 @@ impl Check for TaskCredentials {
                 history.settled?;
             Some((store_task(task), uids, fsuid, capabilities, inheritable, is_global, account))
         });
-        notebook.write(CheckName::Credentials.as_str(), &Vec::from_iter(stored));
+        notebook
+            .write(CheckName::Credentials.as_str(), &Vec::<StoredCredentials>::from_iter(stored));
     }
 
     fn restore(&mut self, _: &Look<'_>, notebook: &Notebook) {
-        let stored: Vec<_> = notebook.read(CheckName::Credentials.as_str()).unwrap_or_default();
+        let stored: Vec<StoredCredentials> =
+            notebook.read(CheckName::Credentials.as_str()).unwrap_or_default();
         for (task, uids, fsuid, capabilities, inheritable, is_global, account) in stored {
             let settled =
                 Credentials { uids, fsuid, capabilities, inheritable, is_global, account };

@@ -5,7 +5,7 @@ use exoscope_memory::VirtAddr;
 use foldhash::HashSet;
 
 use super::{Check, Observation, gaps, left_out, series};
-use crate::archive::Notebook;
+use crate::archive::{Notebook, StoredModule};
 use crate::{CheckName, Finding};
 
 #[derive(Default)]
@@ -19,12 +19,12 @@ impl Check for HiddenModule {
         let stored = |module: &Module| (module.address, module.base);
         notebook.write(
             CheckName::HiddenModule.as_str(),
-            &Vec::from_iter(self.known.iter().map(stored)),
+            &Vec::<StoredModule>::from_iter(self.known.iter().map(stored)),
         );
     }
 
     fn restore(&mut self, look: &Look<'_>, notebook: &Notebook) {
-        let stored: Vec<(u64, u64)> =
+        let stored: Vec<StoredModule> =
             notebook.read(CheckName::HiddenModule.as_str()).unwrap_or_default();
         let read = |(address, base)| {
             look.modules().ok()?.read(VirtAddr(address)).ok().filter(|module| module.base == base)
