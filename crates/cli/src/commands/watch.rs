@@ -11,12 +11,7 @@ use crate::stop::{self, STOP};
 
 pub fn run(args: &args::Watch, format: Format) -> Result<Status, Failure> {
     // Breakpoints need the rights that the service's workers give up.
-    // On Xen, a worker's sweep is too slow to see every brief process, so it has to be asked for.
-    let is_dom0 = || exoscope::xen().is_some_and(|xen| xen.is_dom0);
-    if args.config.is_some()
-        || args.budget.is_some()
-        || args.targets.is_empty() && !args.exact && !is_dom0()
-    {
+    if args.config.is_some() || args.budget.is_some() || args.targets.is_empty() && !args.exact {
         return super::service::run(args, format);
     }
     let mut options = WatchOptions::default();

@@ -43,7 +43,7 @@ pub fn each_obstacle_is_named(Stage { dom0, domain, target, config }: &Stage<'_>
     }
     // A sleeping process passes for a QEMU, so that the list of guests is not empty.
     let other = dom0.run("ln -s /bin/workload /tmp/qemu-kvm; /tmp/qemu-kvm idle 1 other")?;
-    let partial = ["vms", "watch"].map(as_nobody);
+    let partial = ["vms", "watch --duration 10s"].map(as_nobody);
     dom0.run(&format!("kill {other}; while [ -e /proc/{other} ]; do /bin/usleep 1000; done"))?;
     for (outcome, (status, level)) in partial.iter().zip([(0, "warning"), (2, "error")]) {
         assert_eq!(outcome.status, Some(status), "{outcome:?}");

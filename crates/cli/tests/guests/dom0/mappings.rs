@@ -28,6 +28,13 @@ pub fn a_minute_of_forks_sees_no_pause(stages: &[Stage<'_>]) -> Result {
     };
     let at_first = mapped(&watching)?;
     assert!((4 * MIB..128 * MIB).contains(&at_first), "{at_first}");
+    // A first sweep runs every check with nothing foreseen, which takes seconds here.
+    for Stage { domain, .. } in stages {
+        let pid: u32 = domain.run("sleep 1000 >/dev/null & echo $!")?.parse()?;
+        watching
+            .next_where("process-start", |row| row["pid"] == pid && row["vm"] == domain.name())?;
+        domain.run(&format!("kill {pid}"))?;
+    }
 
     let trace = dom0.trace()?;
     let (_minute, end) = dom0.spawn("sleep 60")?;
