@@ -45,7 +45,7 @@ Version: $version
 Architecture: $architecture
 Maintainer: $maintainer
 Installed-Size: $(du -sk "$root" | cut -f1)
-Depends: ${libraries#*=}, adduser, init-system-helpers, procps
+Depends: ${libraries#*=}, adduser, init-system-helpers (>= 1.54~), procps
 Recommends: ca-certificates, logrotate
 Suggests: libvirt-clients
 Section: admin
