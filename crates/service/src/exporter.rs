@@ -20,7 +20,6 @@ const BETWEEN_CLIENTS: Duration = Duration::from_millis(50);
 
 /// Serves until it is dropped.
 pub(crate) struct Exporter {
-    pub wanted: SocketAddr,
     pub bound: SocketAddr,
     listener: Arc<TcpListener>,
 }
@@ -33,11 +32,8 @@ impl Exporter {
                 r#"set `metrics` to another address, or to "off""#,
             )
         })?);
-        let exporter = Self {
-            wanted,
-            bound: listener.local_addr().unwrap_or(wanted),
-            listener: listener.clone(),
-        };
+        let exporter =
+            Self { bound: listener.local_addr().unwrap_or(wanted), listener: listener.clone() };
         crate::spawn("metrics", move || {
             let seats = Arc::new(());
             for client in listener.incoming() {

@@ -12,7 +12,7 @@ use nix::time::ClockId;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::board::Board;
-use crate::config::{Config, Settings};
+use crate::config::{Config, Names, Settings};
 use crate::protocol::Order;
 use crate::record::Subject;
 use crate::status::{GuestDetail, GuestStatus, Phase, ProcessRow};
@@ -99,11 +99,9 @@ impl Worker {
 }
 
 impl State {
-    /// All that a pattern may match.
-    pub fn names(&self) -> Vec<String> {
-        let (Subject { name, uuid }, target) =
-            (self.subject.clone(), self.target.to_string_lossy().into());
-        [Some(name), uuid, self.id.clone(), Some(target)].into_iter().flatten().collect()
+    pub fn names(&self) -> Names {
+        let Subject { name, uuid } = self.subject.clone();
+        Names { name, ids: uuid.into_iter().chain(self.id.clone()).collect() }
     }
 
     /// How the configuration says to watch it, if at all.

@@ -50,7 +50,8 @@ impl Page {
                 value,
             );
         };
-        let is_covered = matches!(guest.state, Phase::Watched | Phase::Paused);
+        let is_covered =
+            matches!(guest.state, Phase::Watched | Phase::Paused) && guest.kernel.is_some();
         add("guest_covered", "Whether the guest's kernel is being read.", &[], is_covered.into());
         add("guest_late", "Whether a check is past its longest delay.", &[], guest.is_late.into());
         add("sweeps_total", "Looks at the guest.", &[], totals.sweeps as f64);
@@ -135,6 +136,12 @@ pub(crate) fn page(hub: &Hub) -> String {
         let count = host.guests.iter().filter(|guest| guest.state == phase).count();
         page.add("guests", "Guests in each state.", &[("state", phase.as_str())], count as f64);
     }
+    page.add(
+        "guests_left_out",
+        "Guests that the configuration leaves out.",
+        &[],
+        host.left_out as f64,
+    );
     if let Some(disk) = hub.journal.as_ref().map(|journal| journal.health()) {
         page.add("history_bytes", "Size of the history.", &[], disk.bytes as f64);
         page.add(

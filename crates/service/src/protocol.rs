@@ -23,10 +23,21 @@ pub(crate) struct Job {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Task {
-    /// With the board, and the ids of the open findings. A retry looks for a kernel once, and only where that is quick.
-    Watch { settings: Settings, is_retry: bool, open: HashSet<String> },
+    /// With the board, and the ids of the open findings.
+    Watch { settings: Settings, effort: Effort, open: HashSet<String> },
     /// With the image and the manifest, which may grow to `limit`.
     Dump { path: PathBuf, limit: u64 },
+}
+
+/// How a worker looks for its first kernel.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Effort {
+    /// Everywhere, and for as long as a boot may take.
+    Patient,
+    /// Everywhere, once.
+    Thorough,
+    /// Once, and with no search of all RAM.
+    Quick,
 }
 
 /// A byte on a worker's standard input. The end of that input stops it.

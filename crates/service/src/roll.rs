@@ -43,7 +43,7 @@ impl Roll {
     }
 
     /// Has each guest watched as a new configuration says.
-    pub fn reconsider(&mut self) {
+    pub fn reconsider(&mut self, has_new_user: bool) {
         self.unadmitted = self.named.clone();
         let config = self.hub.config();
         for guest in self.hub.guests() {
@@ -53,7 +53,7 @@ impl Roll {
                 continue;
             };
             guest.change(|state| match &state.worker {
-                Some(worker) if worker.settings == settings => {}
+                Some(worker) if worker.settings == settings && !has_new_user => {}
                 Some(_) => state.dismiss_worker(),
                 None => state.is_nudged = true,
             });
@@ -116,10 +116,11 @@ impl Roll {
                 }
             }
         }
+        let mut left_out = 0;
         for Machine { key, vm } in machines.into_values() {
             let origin = if vm.hypervisor == "xen" { Origin::Xen } else { Origin::Qemu };
             let subject = Subject { name: vm.name.clone(), uuid: vm.uuid.clone() };
-            self.admit(
+            let is_admitted = self.admit(
                 key.clone(),
                 origin,
                 State {
@@ -129,14 +130,17 @@ impl Roll {
                     ..State::default()
                 },
             );
+            left_out += usize::from(!is_admitted);
         }
+        lock(&self.hub.status).left_out = left_out;
         self.note_problem(problem.as_ref());
         problem.is_none()
     }
 
-    fn admit(&mut self, key: String, origin: Origin, mut state: State) {
+    /// Says whether the configuration covers it.
+    fn admit(&mut self, key: String, origin: Origin, mut state: State) -> bool {
         if state.settings(&self.hub.config()).is_none() {
-            return;
+            return false;
         }
         state.open =
             self.heritage.as_mut().and_then(|heritage| heritage.remove(&key)).unwrap_or_default();
@@ -148,6 +152,7 @@ impl Roll {
             self.hub.warn(Some(&guest.subject()), &error.message);
             guest.state().has_ended = true;
         }
+        true
     }
 
     fn note_problem(&self, problem: Option<&OpenError>) {
@@ -174,8 +179,12 @@ impl Roll {
                 uuid: Some(finding.text("uuid").to_owned()).filter(|uuid| !uuid.is_empty()),
             });
             let reason = "it has ended or left the configuration while the service did not run";
-            let record =
-                self.hub.record("detached", subject.as_ref(), json!({"reason": reason}), reason);
+            let record = self.hub.record(
+                "detached",
+                subject.as_ref(),
+                json!({"reason": reason, "final": true}),
+                reason,
+            );
             self.hub.emit(record, Change::CloseAll(machine));
         }
         if let Some(state) = &self.hub.config().state {

@@ -36,6 +36,8 @@ pub struct HostStatus {
     pub problem: Option<String>,
     /// Its guests.
     pub guests: Vec<GuestStatus>,
+    /// How many more the configuration leaves out.
+    pub left_out: usize,
     /// Its sinks.
     pub sinks: Vec<SinkStatus>,
 }

@@ -62,6 +62,10 @@ impl Service {
             hub,
         };
         service.adopt(config)?;
+        // Any user can take the port, and must not keep the guests from being watched.
+        if let Err(error) = service.tend_metrics() {
+            service.hub.warn(None, &format!("{}; it is tried again each second", error.message));
+        }
         service
             .hub
             .config()
@@ -91,6 +95,7 @@ impl Service {
     /// Takes in the guests that have come and gone, and shares the budget out.
     pub fn tick(&mut self) {
         self.roll.call();
+        let _ = self.tend_metrics();
         self.pacer.tick();
         self.outlets.iter_mut().for_each(|outlets| outlets.report(false));
         notify(&[NotifyState::Watchdog]);
@@ -98,12 +103,13 @@ impl Service {
 
     /// Changes over to a new configuration whole, or else keeps the old one and says why.
     pub fn reload(&mut self, loaded: Result<Config, Error>) {
+        let user = self.hub.config().user.clone();
         let outcome = loaded.and_then(|config| self.adopt(config));
         self.hub.has_stale_config.store(outcome.is_err(), Ordering::Relaxed);
         match outcome {
             Ok(()) => {
                 self.hub.tell("reloaded", None, json!({}), "the new configuration is in force");
-                self.roll.reconsider();
+                self.roll.reconsider(self.hub.config().user != user);
             }
             Err(error) => self
                 .hub
@@ -116,14 +122,11 @@ impl Service {
             return Err(Error::new("a change of `state` takes a restart", "restart the service"));
         }
         let prepared = self.outlets.as_ref().map(|outlets| outlets.prepare(&config)).transpose()?;
-        let old = self.metrics.as_ref().map(|metrics| metrics.wanted);
-        if config.metrics.0 != old {
+        if config.metrics != self.hub.config().metrics {
             // The new address may have the old one's port.
-            let start = |address| Exporter::start(address, self.hub.clone());
             self.metrics = None;
-            let started = config.metrics.0.map(start).transpose();
-            self.metrics =
-                started.inspect_err(|_| self.metrics = old.and_then(|old| start(old).ok()))?;
+            let started = self.serve_metrics(&config);
+            self.metrics = started.inspect_err(|_| _ = self.tend_metrics())?;
         }
         self.hub.journal.iter().for_each(|journal| journal.set_limits(config.history));
         self.hub.set_config(config);
@@ -131,6 +134,17 @@ impl Service {
             .iter_mut()
             .zip(prepared)
             .try_for_each(|(outlets, prepared)| outlets.apply(prepared))
+    }
+
+    fn serve_metrics(&self, config: &Config) -> Result<Option<Exporter>, Error> {
+        config.metrics.0.map(|address| Exporter::start(address, self.hub.clone())).transpose()
+    }
+
+    fn tend_metrics(&mut self) -> Result<(), Error> {
+        if self.metrics.is_none() {
+            self.metrics = self.serve_metrics(&self.hub.config())?;
+        }
+        Ok(())
     }
 
     /// Has every baseline saved, and the sinks take what waits. Says whether every guest could be read.

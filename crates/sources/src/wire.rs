@@ -17,7 +17,8 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const MAX_MESSAGE: usize = 16 << 20;
+/// Room for the longest allow-list, and what goes with it.
+const MAX_MESSAGE: usize = 17 << 20;
 /// Linux passes up to 253 at once.
 pub(crate) const MAX_DESCRIPTORS: usize = 250;
 

@@ -3,7 +3,7 @@ use std::fs;
 use exoscope_lab::{Kernel, Machine};
 use serde_json::Value;
 
-use crate::support::{Outcome, Result, qmp, run};
+use crate::support::{Outcome, Result, Watching, qmp, run};
 
 const MIB: usize = 1 << 20;
 const LOW_RAM: usize = 0xa_0000;
@@ -54,6 +54,15 @@ fn the_live_kernel_is_found_beside_a_whole_dead_one_and_a_cached_one() -> Result
     // With neither, the search finds both, and says so.
     memory.write_physical(0, &vec![0; LOW_RAM])?;
     assert_live(&run("ps --json", guest.ram_file()), "memory holds 2 kernels");
-    assert_live(&run("ps --json", guest.dump_raw(1024)?), "its clock shows the latest time");
+    let image = guest.dump_raw(1024)?;
+    assert_live(&run("ps --json", &image), "its clock shows the latest time");
+
+    // The service searches again, though its first search has found nothing.
+    let late = image.with_extension("late");
+    fs::write(&late, vec![1; 16 * MIB])?;
+    let mut watching = Watching::start(&["--budget", "none"], &late)?;
+    watching.stderr.until(|line| line.contains("cannot read") && line.contains("kernel"))?;
+    fs::rename(image, late)?;
+    watching.next("attached")?;
     Ok(())
 }

@@ -10,13 +10,11 @@ use rustix::fs::{Access, access};
 
 use super::values::suggestion;
 use super::{Config, Destination, GuestSection, Response, Sink, VERSION};
-use crate::worker::find_user;
 use crate::{Error, sinks, tame};
 
 const MAX_CONFIG: u64 = 4 << 20;
 /// Room for some 100,000 lines.
 const MAX_ALLOW_LIST: u64 = 16 << 20;
-const LEAST_HISTORY: u64 = 1 << 20;
 
 /// What is wrong, and in which bytes of the file.
 type Fault = (Option<Range<usize>>, String);
@@ -69,13 +67,10 @@ impl Config {
                 format!("it is of version {}, but only {VERSION} is known", self.version),
             ));
         }
-        if self.history.size.0 < LEAST_HISTORY {
-            return Err((None, "the history's `size` must be 1M or more".into()));
-        }
-        find_user(self.user.as_deref()).map_err(|cause| (None, cause))?;
         anchor(folder, [self.state.as_mut(), self.dumps.folder.as_mut()]);
+        let mut room = MAX_ALLOW_LIST;
         for section in &mut self.guests {
-            complete_guests(section.get_mut(), folder)
+            complete_guests(section.get_mut(), folder, &mut room)
                 .map_err(|cause| (Some(section.span()), cause))?;
         }
         for section in &self.response {
@@ -142,7 +137,17 @@ fn anchor<'a>(folder: &Path, paths: impl IntoIterator<Item = Option<&'a mut Path
     paths.into_iter().flatten().for_each(|path| *path = folder.join(&path));
 }
 
-fn complete_guests(section: &mut GuestSection, folder: &Path) -> Result<(), String> {
+/// `room` is what is left for allow-lists, which all go to a worker in one message.
+fn complete_guests(
+    section: &mut GuestSection,
+    folder: &Path,
+    room: &mut u64,
+) -> Result<(), String> {
+    if let (Some(only @ [_, ..]), Some(skip)) = (section.only.as_deref(), &section.skip)
+        && only.iter().all(|check| skip.contains(check))
+    {
+        return Err("`skip` leaves none of the checks in `only`".into());
+    }
     for (line, number) in section.allow.iter().zip(1..) {
         let cause = |error: exoscope::AllowListError| error.to_string().replacen("line 1: ", "", 1);
         line.parse::<AllowList>()
@@ -154,6 +159,10 @@ fn complete_guests(section: &mut GuestSection, folder: &Path) -> Result<(), Stri
             .allow
             .push(read_allow_list(path).map_err(|cause| format!("{}: {cause}", path.display()))?.0);
     }
+    let size = section.allow.iter().map(|text| text.len() as u64).sum();
+    *room = room.checked_sub(size).ok_or_else(|| {
+        format!("the allow-lists together exceed the limit of {} MiB", MAX_ALLOW_LIST >> 20)
+    })?;
     if let Some(path) = &section.kernel {
         KernelFile::open(path).map_err(|error| format!("{}: {error}", path.display()))?;
     }

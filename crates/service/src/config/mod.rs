@@ -19,8 +19,9 @@ pub use self::load::read_allow_list;
 use self::sinks::Sinks;
 pub use self::sinks::{Destination, Sink};
 pub(crate) use self::sinks::{Filter, Nats, Syslog, SyslogAddress, Webhook};
+pub(crate) use self::values::Names;
 pub use self::values::{Budget, Check, Patterns, Time, duration, size};
-use self::values::{Listen, Name, Size};
+use self::values::{HistorySize, Keep, Listen, Name, Size, Timeout, User};
 use crate::Level;
 
 /// Where the package puts the file.
@@ -36,7 +37,7 @@ pub struct Config {
     host: Option<Name>,
     /// The folder of the history and the baselines. With none, nothing is kept.
     pub state: Option<PathBuf>,
-    pub(crate) user: Option<String>,
+    pub(crate) user: Option<User>,
     /// What the whole service may use.
     pub budget: Budget,
     pub(crate) metrics: Listen,
@@ -53,8 +54,8 @@ pub struct Config {
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct History {
-    pub keep: Time,
-    pub size: Size,
+    pub keep: Keep,
+    pub size: HistorySize,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -80,7 +81,7 @@ pub(crate) struct Response {
     #[serde(default)]
     pub run: Vec<String>,
     cool_down: Option<Time>,
-    timeout: Option<Time>,
+    timeout: Option<Timeout>,
 }
 
 impl Default for Config {
@@ -104,7 +105,7 @@ impl Default for Config {
 
 impl Default for History {
     fn default() -> Self {
-        Self { keep: Time(30 * DAY), size: Size(1 << 30) }
+        Self { keep: Keep(30 * DAY), size: HistorySize(1 << 30) }
     }
 }
 
@@ -148,7 +149,7 @@ impl Config {
     }
 
     /// How to watch the guest of these names, if at all.
-    pub(crate) fn settings(&self, names: &[impl AsRef<str>]) -> Option<Settings> {
+    pub(crate) fn settings(&self, names: &Names) -> Option<Settings> {
         let sections = self.guests.iter().map(Spanned::get_ref);
         Settings::of(sections.filter(|section| section.patterns.match_any(names)))
     }

@@ -4,12 +4,16 @@ use std::time::Duration;
 use exoscope::CheckName;
 use proptest::prelude::*;
 
-use super::Config;
+use super::{Config, Names};
 
 const SHIPPED: &str = include_str!("../../../../packaging/exoscope.toml");
 
 fn parse(text: &str) -> Result<Config, String> {
     Config::parse(text, Path::new("/etc/exoscope"))
+}
+
+fn names(name: &str, ids: &[&str]) -> Names {
+    Names { name: name.into(), ids: ids.iter().map(|&id| id.into()).collect() }
 }
 
 #[test]
@@ -45,7 +49,17 @@ fn each_mistake_is_named_with_its_line() {
             "line 1: `run` must start with",
         ),
         ("version = 2", "it is of version 2"),
-        ("user = \"root\"", "workers cannot run as root"),
+        ("user = \"root\"", "line 1: workers cannot run as root"),
+        ("[history]\nkeep = \"0\"", "line 2: give 1h or more"),
+        ("[history]\nkeep = \"6M\"", "line 2: give 1h or more"),
+        ("[history]\nsize = \"1K\"", "line 2: give 1M or more"),
+        ("[[response]]\ntimeout = \"0\"", "line 2: give a time above 0"),
+        ("[[guests]]\nonly = [\"idt\"]\nskip = [\"idt\"]", "line 1: `skip` leaves none"),
+        ("[[sink.webhook]]\nurl = \"http://h/\"\nca = \"none\"", "line 1: `ca` needs a `url`"),
+        (
+            "[[sink.nats]]\nservers = [\"h\"]\ncertificate = \"/dev/null\"\nkey = \"/dev/null\"",
+            "line 1: the file that `certificate` names holds no",
+        ),
     ] {
         let error = parse(text).unwrap_err();
         assert!(error.starts_with(expected), "{text}: {error}");
@@ -94,7 +108,7 @@ fn later_sections_override_earlier_ones_and_allow_lists_add_up() {
         watch = false
     "#;
     let config = parse(&format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
-    let (web, seconds) = (config.settings(&["db", "104"]).unwrap(), Duration::from_secs);
+    let (web, seconds) = (config.settings(&names("db", &["104"])).unwrap(), Duration::from_secs);
     let expected = [
         (CheckName::HiddenProcess, seconds(2)),
         (CheckName::Idt, seconds(3)),
@@ -102,8 +116,34 @@ fn later_sections_override_earlier_ones_and_allow_lists_add_up() {
     ];
     assert_eq!(Vec::from_iter(web.delays()), expected);
     assert_eq!(web.check_options().unwrap().allow, "preload /a.so\npreload /b.so".parse().unwrap());
-    assert_eq!(config.settings(&["web-10"]).unwrap().delays().count(), CheckName::ALL.len());
-    assert_eq!(config.settings(&["web-9"]), None);
+    assert_eq!(
+        config.settings(&names("web-10", &[])).unwrap().delays().count(),
+        CheckName::ALL.len()
+    );
+    assert_eq!(config.settings(&names("web-9", &[])), None);
+}
+
+#[test]
+fn a_uuid_matches_only_whole_and_in_any_case() {
+    let uuid = "db3e1c52-0000-4000-8000-00000000000a";
+    let is_watched = |pattern: &str| {
+        let config = parse(&format!("[[guests]]\nmatch = '{pattern}'\nwatch = false")).unwrap();
+        config.settings(&names("web", &[uuid, "11"])).is_some()
+    };
+    assert_eq!(
+        ["db*", "*1", &uuid.to_uppercase(), "11"].map(is_watched),
+        [true, true, false, false]
+    );
+}
+
+#[test]
+fn allow_lists_that_no_worker_could_be_given_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("list"), "#".repeat(9 << 20)).unwrap();
+    let parse =
+        |count| Config::parse(&"[[guests]]\nallow_files = ['list']\n".repeat(count), folder.path());
+    assert!(parse(1).is_ok());
+    assert!(parse(2).unwrap_err().starts_with("line 3: the allow-lists together exceed"));
 }
 
 /// The examples name files that only a real host has.

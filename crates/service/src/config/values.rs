@@ -9,6 +9,8 @@ use jiff::{Span, SpanRelativeTo};
 use serde::Deserialize;
 use wildmatch::WildMatch;
 
+use crate::worker::find_user;
+
 /// Sums of such times cannot overflow.
 const LONGEST_TIME: Duration = Duration::from_secs(100 * 366 * 24 * 60 * 60);
 
@@ -59,6 +61,28 @@ from_text! {
         let is_sane = (1..=24 * 60 * 60).contains(&time.as_secs());
         if is_sane { Ok(time) } else { Err("give a delay from 1s to 24h".into()) }
     });
+
+    /// How long records stay. They are the sinks' spool too.
+    #[derive(Copy, Debug)]
+    Keep(Duration) |text| Time::try_from(text).and_then(|Time(time)| {
+        if time.as_secs() >= 60 * 60 { Ok(time) } else { Err("give 1h or more, such as 30d".into()) }
+    });
+
+    /// How long a program may run.
+    #[derive(Copy, Debug)]
+    Timeout(Duration) |text| Time::try_from(text).and_then(|Time(time)| {
+        if time.is_zero() { Err("give a time above 0, such as 60s".into()) } else { Ok(time) }
+    });
+
+    /// How much room records may take.
+    #[derive(Copy, Debug)]
+    HistorySize(u64) |text| size(&text).and_then(|bytes| {
+        if bytes >= 1 << 20 { Ok(bytes) } else { Err("give 1M or more") }
+    });
+
+    /// A user whom workers can become.
+    #[derive(Debug)]
+    User(String) |text| find_user(Some(&text)).map(|_| text);
 
     /// A number of bytes.
     #[derive(Copy, Debug)]
@@ -128,15 +152,23 @@ impl Default for Patterns {
     }
 }
 
+/// What a pattern may match.
+pub(crate) struct Names {
+    pub name: String,
+    /// Its UUID and its hypervisor's number. These match only whole, or `db*` would take in any guest by chance.
+    pub ids: Vec<String>,
+}
+
 impl Patterns {
-    /// Whether one matches one of a guest's names.
-    pub fn match_any(&self, names: &[impl AsRef<str>]) -> bool {
+    pub(crate) fn match_any(&self, Names { name, ids }: &Names) -> bool {
         let patterns = match self {
             Self::One(pattern) => std::slice::from_ref(pattern),
             Self::Many(patterns) => patterns,
         };
-        let matches = |pattern: WildMatch| names.iter().any(|name| pattern.matches(name.as_ref()));
-        patterns.iter().map(|pattern| WildMatch::new(pattern)).any(matches)
+        patterns.iter().any(|pattern| {
+            WildMatch::new(pattern).matches(name)
+                || ids.iter().any(|id| id.eq_ignore_ascii_case(pattern))
+        })
     }
 }
 

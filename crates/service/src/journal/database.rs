@@ -18,6 +18,7 @@ const TABLES: &str = "
         class INTEGER NOT NULL, level INTEGER, size INTEGER NOT NULL, json TEXT NOT NULL, words TEXT NOT NULL);
     CREATE INDEX by_time ON records (time);
     CREATE INDEX by_guest ON records (vm, class, seq, size);
+    CREATE INDEX notices ON records (seq, class, level) WHERE class > 0;
     CREATE TABLE sinks (name TEXT PRIMARY KEY, seq INTEGER NOT NULL, findings_seq INTEGER NOT NULL);
     CREATE TABLE open (
         machine TEXT NOT NULL, id TEXT NOT NULL, json TEXT NOT NULL, words TEXT NOT NULL,
@@ -25,6 +26,14 @@ const TABLES: &str = "
 /// With what [`waiting_values`] gives.
 const WAITING: &str =
     "seq > ? AND (class < 2 OR seq > ?) AND class >= ? AND (level IS NULL OR level >= ?)";
+
+/// The start of a query's condition. A dead sink asks again and again, and must not read every process's record.
+fn records_where(filter: Filter) -> &'static str {
+    match filter.class {
+        Class::All => "records WHERE",
+        _ => "records INDEXED BY notices WHERE class > 0 AND",
+    }
+}
 
 fn waiting_values(place: Place, filter: Filter) -> impl Iterator<Item = Value> {
     [place.all, place.findings, filter.class as i64, filter.level as i64]
@@ -148,8 +157,9 @@ impl Database {
         last: i64,
         limit: usize,
     ) -> Result<Vec<(i64, Record)>> {
+        let records_where = records_where(filter);
         let text = format!(
-            "SELECT seq, json, words FROM records WHERE {WAITING} AND seq <= ? ORDER BY seq LIMIT ?"
+            "SELECT seq, json, words FROM {records_where} {WAITING} AND seq <= ? ORDER BY seq LIMIT ?"
         );
         let values = params_from_iter(
             waiting_values(place, filter).chain([last, limit as i64].map(Value::from)),
@@ -164,7 +174,8 @@ impl Database {
     pub fn count(&self, place: Place, filter: Filter, among: Option<&Cut>) -> Result<u64> {
         let (condition, more) = among.map_or(("1", Vec::new()), Cut::condition);
         let values = waiting_values(place, filter).chain(more);
-        let text = format!("SELECT count(*) FROM records WHERE {WAITING} AND {condition}");
+        let records_where = records_where(filter);
+        let text = format!("SELECT count(*) FROM {records_where} {WAITING} AND {condition}");
         self.0.query_one(&text, params_from_iter(values), |row| row.get(0)).map(i64::unsigned_abs)
     }
 

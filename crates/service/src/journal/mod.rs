@@ -108,6 +108,8 @@ pub(crate) struct Health {
 /// Records for a sink.
 pub(crate) struct Batch {
     pub records: Vec<Record>,
+    /// Whether it has only the findings of a backlog.
+    pub overtakes: bool,
     /// Its place once it has had them.
     end: Place,
 }
@@ -299,7 +301,8 @@ impl Journal {
             all: if overtakes { from.all } else { last },
             findings: last.max(from.findings),
         };
-        Ok(Some(Batch { records: records.into_iter().map(|(_, record)| record).collect(), end }))
+        let records = records.into_iter().map(|(_, record)| record).collect();
+        Ok(Some(Batch { records, overtakes, end }))
     }
 
     /// Moves a sink past a batch, of which it has refused some for good.

@@ -90,6 +90,7 @@ fn a_history_of_the_first_version_opens_whole_and_a_newer_one_is_refused() {
     file.execute_batch(&format!(
         "CREATE TABLE records (seq INTEGER PRIMARY KEY, time, vm, uuid, class, level, size, json, words);
         CREATE INDEX by_time ON records (time);
+        CREATE INDEX notices ON records (seq, class, level) WHERE class > 0;
         CREATE TABLE sinks (name PRIMARY KEY, seq, findings_seq);
         CREATE TABLE open (machine, id, json, words, PRIMARY KEY (machine, id));
         INSERT INTO records VALUES (5, 4922899200000, 'web', '', 2, 3, 200, '{line}', 'words');

@@ -32,7 +32,7 @@ impl Journal {
             } else {
                 failed_at = (!self.save(true)).then(Instant::now);
             }
-            if expired_at.is_none_or(|then| then.elapsed() >= keep.min(BETWEEN_EXPIRIES)) {
+            if expired_at.is_none_or(|then| then.elapsed() >= BETWEEN_EXPIRIES) {
                 expired_at = Some(Instant::now());
                 let oldest = Timestamp::now().as_millisecond() - keep.as_millis() as i64;
                 // A disk that fails shows at the next record.

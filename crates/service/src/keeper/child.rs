@@ -40,7 +40,7 @@ impl Child {
         task: Task,
         descriptors: &[BorrowedFd<'_>],
     ) -> Result<Self, Error> {
-        let user = find_user(config.user.as_deref())
+        let user = find_user(config.user.as_ref().map(|user| &*user.0))
             .map_err(|cause| Error::new(cause, "mend the configuration"))?;
         let start = || {
             let ((wire, their_wire), (loan, their_loan)) =

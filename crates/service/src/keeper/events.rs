@@ -176,11 +176,11 @@ impl Events {
     /// If the machine's watch is over for good, its findings are no longer open.
     pub fn detach(&mut self, reason: &str, is_final: bool) {
         self.count_dropped(true);
-        self.is_attached = false;
+        (self.is_attached, self.guest.state().status.reason) = (false, None);
         let record = self.hub.record(
             "detached",
             Some(&self.guest.subject()),
-            json!({"reason": reason}),
+            json!({"reason": reason, "final": is_final}),
             reason,
         );
         if is_final {

@@ -30,7 +30,7 @@ pub(crate) use self::pool::Pool;
 use crate::board::Board;
 use crate::guest::{End, Guest, Origin, Worker, cpu_time};
 use crate::hub::Hub;
-use crate::protocol::{MAX_ROWS, Report, Task};
+use crate::protocol::{Effort, MAX_ROWS, Report, Task};
 use crate::record::Subject;
 use crate::status::Phase;
 use crate::tempo::Tempo;
@@ -52,8 +52,8 @@ struct Keeper {
     baselines: Option<Baselines>,
     has_warned_of_baselines: bool,
     shared: VecDeque<Arc<File>>,
-    /// Whether a worker has searched all its RAM for a kernel, in vain.
-    has_searched: bool,
+    /// How many workers in a row have found no kernel.
+    vain_tries: u32,
 }
 
 enum Outcome {
@@ -78,7 +78,7 @@ pub(crate) fn keep(hub: Arc<Hub>, guest: Arc<Guest>) {
         baselines,
         has_warned_of_baselines: false,
         shared,
-        has_searched: false,
+        vain_tries: 0,
     };
     let end = keeper.run();
     let reason = match end {
@@ -86,11 +86,23 @@ pub(crate) fn keep(hub: Arc<Hub>, guest: Arc<Guest>) {
         End::Excluded => "the configuration no longer covers it",
         End::Stopped => "the watch was stopped",
     };
-    if keeper.events.is_attached {
+    let is_uncovered = keeper.guest.state().status.reason.is_some();
+    if keeper.events.is_attached || is_uncovered && end != End::Stopped {
         keeper.events.detach(reason, end != End::Stopped);
     }
     keeper.baselines.filter(|_| end != End::Stopped).into_iter().for_each(Baselines::discard);
     keeper.guest.change(|state| state.has_ended = true);
+}
+
+/// A search of all RAM is costly, and a guest may not be Linux at all. So it comes ever less often, down to hourly.
+fn effort(vain_tries: u32) -> Effort {
+    match vain_tries {
+        0 => Effort::Patient,
+        tries if tries.is_power_of_two() && tries > 1 || tries.is_multiple_of(64) => {
+            Effort::Thorough
+        }
+        _ => Effort::Quick,
+    }
 }
 
 impl Keeper {
@@ -132,7 +144,7 @@ impl Keeper {
             }
             let mut state = self.guest.wait(wait, |state| state.end.is_some() || state.is_nudged);
             if std::mem::take(&mut state.is_nudged) {
-                (retry, self.has_searched) = (FIRST_RETRY, false);
+                (retry, self.vain_tries) = (FIRST_RETRY, 0);
             }
             if let Some(end) = state.end {
                 return end;
@@ -178,7 +190,8 @@ impl Keeper {
         };
         drop(state);
         let open = self.events.expect_worker(settings.max_events);
-        let task = Task::Watch { settings: settings.clone(), is_retry: self.has_searched, open };
+        let task =
+            Task::Watch { settings: settings.clone(), effort: effort(self.vain_tries), open };
         let started = Board::create().map_err(child::cannot_start).and_then(|(board, file)| {
             Ok((board, Child::start(&config, (target, opened), task, &[file.as_fd()])?))
         });
@@ -208,7 +221,8 @@ impl Keeper {
         state.spent += cpu_time(worker.clock);
         state.status.totals.sweeps =
             state.status.totals.sweeps.saturating_add(worker.board.sweeps());
-        self.has_searched = state.status.kernel.is_none() && worker.orders.is_some();
+        let was_in_vain = state.status.kernel.is_none() && worker.orders.is_some();
+        self.vain_tries = if was_in_vain { self.vain_tries + 1 } else { 0 };
         drop(state);
         match served {
             _ if worker.is_stuck => Outcome::Failed(Error::new(

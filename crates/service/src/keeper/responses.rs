@@ -10,6 +10,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 
 use exoscope::CheckName;
+use nix::sys::signal::SigSet;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
@@ -180,6 +181,11 @@ fn run(command: &mut Command, input: &str, patience: Duration) -> Result<(), Str
         let mut file = std::fs::File::from(memfd_create("finding", MemfdFlags::CLOEXEC)?);
         file.write_all(input.as_bytes())?;
         file.rewind()?;
+        #[allow(unsafe_code)]
+        // SAFETY: setting the mask is safe after a fork. The service blocks SIGHUP, and a child would inherit that.
+        unsafe {
+            command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?))
+        };
         let mut child = command
             .env_remove("NOTIFY_SOCKET")
             .stdin(file)

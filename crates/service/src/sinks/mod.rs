@@ -123,6 +123,9 @@ impl Pump {
             let (mut retry, is_on) = (FIRST_RETRY, || !is_stopped.load(Ordering::Relaxed));
             while is_on() {
                 let outcome = step(&mut *outlet, &journal, &name, &is_on);
+                if outcome == Ok(Step::Inconclusive) {
+                    continue;
+                }
                 if is_on() {
                     journal.note_problem(&name, outcome.as_ref().err().map(|cause| tame(cause)));
                 }
@@ -145,12 +148,20 @@ impl Drop for Pump {
     }
 }
 
+#[derive(Debug, PartialEq)]
+enum Step {
+    /// Records were delivered, or none wait.
+    Well,
+    /// No finding was there to overtake the backlog, so nothing was tried.
+    Inconclusive,
+}
+
 fn step(
     outlet: &mut dyn Outlet,
     journal: &Journal,
     name: &str,
     is_on: &dyn Fn() -> bool,
-) -> Result<(), String> {
+) -> Result<Step, String> {
     outlet.tend()?;
     if let Some(batch) =
         journal.next_batch(name, outlet.batch_size(), IDLE_WAIT)?.filter(|_| is_on())
@@ -162,6 +173,32 @@ fn step(
             .iter()
             .all(|record| record.fields.contains_key("sink") && record.kind() == "dropped");
         journal.advance(name, &batch, if are_counts { 0 } else { refused });
+        if batch.overtakes && batch.records.is_empty() {
+            return Ok(Step::Inconclusive);
+        }
     }
-    Ok(())
+    Ok(Step::Well)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::journal::Change;
+
+    #[test]
+    fn a_dead_sink_with_a_backlog_never_seems_well() {
+        let state = tempfile::tempdir().unwrap();
+        let (journal, _) = Journal::open(state.path(), Default::default()).unwrap();
+        journal.enrol("dead", Default::default());
+        let mut outlet = jsonl::JsonLines("/dev/full".into());
+        let push = |kind| journal.push(Record::new(kind, "hv", None, json!({}), ""), Change::None);
+        (0..300).for_each(|_| push("reloaded"));
+        for _ in 0..3 {
+            push("process-start");
+            journal.flush();
+            let mut step = || step(&mut outlet, &journal, "dead", &|| true);
+            assert_eq!(step(), Ok(Step::Inconclusive));
+            assert!(step().is_err());
+        }
+    }
 }

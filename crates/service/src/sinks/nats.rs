@@ -8,6 +8,8 @@ use async_nats::jetstream::context::PublishErrorKind;
 use async_nats::jetstream::{self, stream};
 use async_nats::{Client, ConnectOptions, HeaderMap, ServerAddr};
 use futures_util::{StreamExt, future, stream::select};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
@@ -98,6 +100,10 @@ fn options(settings: &Nats) -> Result<ConnectOptions, String> {
     }
     match (&settings.certificate, &settings.key) {
         (Some(certificate), Some(key)) => {
+            CertificateDer::from_pem_file(certificate)
+                .map_err(|_| "the file that `certificate` names holds no certificate in PEM")?;
+            PrivateKeyDer::from_pem_file(key)
+                .map_err(|_| "the file that `key` names holds no private key in PEM")?;
             Ok(options.add_client_certificate(certificate.clone(), key.clone()).require_tls(true))
         }
         (None, None) => Ok(options),

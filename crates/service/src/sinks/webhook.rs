@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use ureq::Agent;
-use ureq::http::{HeaderName, HeaderValue, Uri};
+use ureq::http::header::CONTENT_TYPE;
+use ureq::http::{HeaderMap, HeaderValue, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::{Outlet, PATIENCE, authorities};
@@ -16,7 +17,7 @@ const REFUSALS: [u16; 3] = [400, 413, 422];
 pub(super) struct Poster {
     agent: Agent,
     url: Uri,
-    headers: Vec<(HeaderName, HeaderValue)>,
+    headers: HeaderMap,
 }
 
 impl Poster {
@@ -34,11 +35,14 @@ impl Poster {
             .headers
             .iter()
             .map(|(name, value)| Some((name.parse().ok()?, value.0.parse().ok()?)));
-        let headers = headers
+        let mut headers: HeaderMap = headers
             .collect::<Option<_>>()
             .ok_or("a name or a value in `headers` has a character that HTTP forbids")?;
+        headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
         let roots = if url.scheme_str() == Some("https") {
             authorities(settings.ca.as_deref())?
+        } else if settings.ca.is_some() {
+            return Err("`ca` needs a `url` that starts with https://".into());
         } else {
             Vec::new()
         };
@@ -66,7 +70,7 @@ impl Outlet for Poster {
     fn deliver(&mut self, records: &[Record]) -> Result<u64, String> {
         let mut refused = 0;
         for record in records {
-            let request = self.agent.post(&self.url).content_type("application/json");
+            let request = self.agent.post(&self.url);
             let request = self
                 .headers
                 .iter()

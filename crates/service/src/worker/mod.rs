@@ -80,13 +80,13 @@ fn do_job(
         })
     };
     match task {
-        Task::Watch { settings, is_retry, .. } => {
+        Task::Watch { settings, effort, .. } => {
             let board = Board::map(&next()?.into()).map_err(broken)?;
             let options = settings
                 .check_options()
                 .map_err(|cause| Error::new(cause, "mend the configuration"))?;
             confine(0)?;
-            Watching::new(supervisor.clone(), borrower, board, settings, options, is_retry, render)?
+            Watching::new(supervisor.clone(), borrower, board, settings, options, effort, render)?
                 .run()
         }
         Task::Dump { path, limit } => {

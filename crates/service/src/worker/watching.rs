@@ -14,7 +14,7 @@ use super::{Supervisor, Worded, broken};
 use crate::Error;
 use crate::board::Board;
 use crate::config::Settings;
-use crate::protocol::{MAX_ROWS, Order, Report};
+use crate::protocol::{Effort, MAX_ROWS, Order, Report};
 use crate::status::ProcessRow;
 use crate::tempo::Tempo;
 
@@ -59,14 +59,15 @@ impl Watching {
         board: Board,
         settings: Settings,
         options: CheckOptions,
-        is_retry: bool,
+        effort: Effort,
         render: fn(&Event) -> Option<Worded>,
     ) -> Result<Self, Error> {
-        let patience = if is_retry { Duration::ZERO } else { settings.boot_timeout };
+        let patience =
+            if effort == Effort::Patient { settings.boot_timeout } else { Duration::ZERO };
         let mut watcher =
             Watcher::new(borrower.open().map_err(broken)?, settings.interval, patience, options);
         watcher.archive = Some(supervisor.clone());
-        watcher.may_scan = !is_retry;
+        watcher.may_scan = effort != Effort::Quick;
         Ok(Self {
             supervisor,
             borrower,
@@ -120,7 +121,7 @@ impl Watching {
         let outcome = self.watcher.sweep(&mut events);
         for event in &events {
             match event {
-                Event::Attached { .. } => self.has_attached = true,
+                Event::Attached { .. } => (self.has_attached, self.watcher.may_scan) = (true, true),
                 Event::Rebooted => self.is_paused = false,
                 Event::Paused { .. } | Event::Resumed => self.is_paused = event != &Event::Resumed,
                 // What it rests on must be there after a kill.

@@ -46,7 +46,7 @@ fn a_service_watches_every_guest_and_outlives_its_own_troubles() -> Result {
         ])?;
         let mut served = served.borrow_mut();
         drop(db);
-        served.expect(json!({"kind": "detached", "vm": "db"}))?;
+        served.expect(json!({"kind": "detached", "vm": "db", "final": true}))?;
         served.signal(Signal::TERM)?;
         assert_eq!(served.end()?.0, Some(0));
         let is_webs = |file: fs::DirEntry| {
@@ -58,7 +58,8 @@ fn a_service_watches_every_guest_and_outlives_its_own_troubles() -> Result {
         assert_eq!(left, [true]);
         let history = served.run("history --json --since 1h").clean_rows();
         assert!(history.iter().all(|record| record["vm"] != "left-out"));
-        assert_eq!(history.last().unwrap()["reason"], "the watch was stopped");
+        let last = history.last().unwrap();
+        assert_eq!(json!([last["reason"], last["final"]]), json!(["the watch was stopped", false]));
         Ok(())
     })
 }
@@ -74,6 +75,7 @@ fn found(served: &mut Served, web: &Guest, db: &Guest) -> Result {
         "{:?}",
         served.seen
     );
+    assert_eq!(served.metric("guests_left_out")?, 1.0);
     served.run("watch").assert_error("another exoscope");
     Ok(())
 }
@@ -200,6 +202,14 @@ fn reloaded(served: &mut Served, web: &Guest, db: &Guest) -> Result {
     served.expect(json!({"kind": "attached", "vm": "db"}))?;
     served.follow(db, "again")?;
     assert_eq!((served.of_kind("attached").len(), served.metric("reload_failing")?), (1, 0.0));
+
+    for settings in [&format!("user = 'daemon'\n{SETTINGS}"), SETTINGS] {
+        served.forget();
+        served.reload(settings)?;
+        for name in ["web", "db"] {
+            served.expect(json!({"kind": "attached", "vm": name}))?;
+        }
+    }
     Ok(())
 }
 
@@ -233,7 +243,7 @@ fn traced(served: &mut Served, _: &Guest, db: &Guest) -> Result {
 fn responses(served: &mut Served, web: &Guest, _: &Guest) -> Result {
     served.forget();
     let (program, inputs) = (served.path("program"), served.path("inputs"));
-    fs::write(&program, "#!/bin/sh\ncat >>\"$1\"\n")?;
+    fs::write(&program, "#!/bin/bash\ngrep -q 'SigBlk:.0*$' /proc/self/status && cat >>\"$1\"\n")?;
     fs::set_permissions(&program, fs::Permissions::from_mode(0o755))?;
     served.reload(&format!(
         "{SETTINGS}

@@ -56,6 +56,7 @@ fn the_package_installs_watches_upgrades_and_goes() -> Result {
     until(r#"exoscope top --json | grep '"findings":1,' | grep -v booting"#)?;
     assert_eq!(host.run("exoscope history web-1 --findings --json | wc -l")?, "1");
     host.run("echo 'budgit = 1' >>/etc/exoscope/exoscope.toml; ! systemctl reload exoscope && systemctl is-active exoscope")?;
+    recorded("the old configuration stays in force")?;
     assert_eq!(host.run("systemctl show -P NRestarts exoscope")?, "0");
     host.run("dpkg --purge exoscope; ! pgrep exoscope && test ! -e /etc/exoscope && test -s /var/lib/exoscope/history.db")?;
     Ok(())

@@ -11,11 +11,12 @@ use std::time::Duration;
 
 use exoscope_lab::jetstream::Consumer;
 use exoscope_lab::servers::{self, Server};
+use exoscope_lab::{Kernel, Machine};
 use serde_json::{Value, json};
 
 use super::{Served, Terminal, empty, eventually, write_config};
 use crate::host::alone;
-use crate::support::{Outcome, Result};
+use crate::support::{Outcome, Result, Watching};
 
 const SECRET: &str = "hunter2";
 const FORGERY: &str =
@@ -159,6 +160,7 @@ fn every_sink_gets_every_finding_through_an_outage_and_a_kill() -> Result {
                 assert_eq!(served.of_kind("uncovered").len(), 1);
             }
             drop(guest);
+            assert_eq!(stream.take()?.1["kind"], "detached");
         }
 
         nats.stop()?;
@@ -275,6 +277,24 @@ fn no_request_harms_the_metrics_and_a_reload_can_take_their_port_over() -> Resul
         served.signal(rustix::process::Signal::HUP)?;
         served.next("reloaded")?;
         assert_eq!(served.metric("reload_failing")?, 0.0);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_port_that_is_taken_keeps_no_guest_from_being_watched() -> Result {
+    alone(|| {
+        let (folder, squatter) = (tempfile::tempdir()?, TcpListener::bind("127.0.0.1:0")?);
+        let (config, address) = (folder.path().join("exoscope.toml"), squatter.local_addr()?);
+        fs::write(&config, format!("state = 'state'\nmetrics = '{address}'"))?;
+        let mut watching = Watching::start(&["--config"], &config)?;
+        watching.stderr.until(|line| line.contains("cannot serve metrics"))?;
+        let machine = Machine { qemu_arguments: vec!["-S".into()], ..Machine::new(Kernel::V6_12) };
+        let _unstarted = machine.start()?;
+        watching.next("paused")?;
+        drop(squatter);
+        let served = Served { folder, watching, metrics: address.to_string() };
+        assert_eq!(eventually("the metrics", || Ok(served.metric("guest_covered").ok()))?, 0.0);
         Ok(())
     })
 }
