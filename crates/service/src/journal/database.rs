@@ -18,11 +18,13 @@ const TABLES: &str = "
         class INTEGER NOT NULL, level INTEGER, size INTEGER NOT NULL, json TEXT NOT NULL, words TEXT NOT NULL);
     CREATE INDEX by_time ON records (time);
     CREATE INDEX by_guest ON records (vm, class, seq, size);
-    CREATE INDEX notices ON records (seq, class, level) WHERE class > 0;
     CREATE TABLE sinks (name TEXT PRIMARY KEY, seq INTEGER NOT NULL, findings_seq INTEGER NOT NULL);
     CREATE TABLE open (
         machine TEXT NOT NULL, id TEXT NOT NULL, json TEXT NOT NULL, words TEXT NOT NULL,
         PRIMARY KEY (machine, id));";
+/// No part of the format: whoever writes makes it if it is missing.
+const NOTICES: &str =
+    "CREATE INDEX IF NOT EXISTS notices ON records (seq, class, level) WHERE class > 0";
 /// With what [`waiting_values`] gives.
 const WAITING: &str =
     "seq > ? AND (class < 2 OR seq > ?) AND class >= ? AND (level IS NULL OR level >= ?)";
@@ -69,6 +71,9 @@ impl Database {
                     "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
                     BEGIN; {TABLES} PRAGMA user_version = {VERSION}; COMMIT;"
                 ))?;
+            }
+            if writes && version == VERSION {
+                connection.execute_batch(NOTICES)?;
             }
             connection.execute_batch(
                 "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 4194304; PRAGMA cache_size = -512",
@@ -174,7 +179,11 @@ impl Database {
     pub fn count(&self, place: Place, filter: Filter, among: Option<&Cut>) -> Result<u64> {
         let (condition, more) = among.map_or(("1", Vec::new()), Cut::condition);
         let values = waiting_values(place, filter).chain(more);
-        let records_where = records_where(filter);
+        let records_where = match among {
+            None => records_where(filter),
+            Some(Cut::Before(_)) => "records INDEXED BY by_time WHERE",
+            Some(Cut::Oldest(..)) => "records WHERE",
+        };
         let text = format!("SELECT count(*) FROM {records_where} {WAITING} AND {condition}");
         self.0.query_one(&text, params_from_iter(values), |row| row.get(0)).map(i64::unsigned_abs)
     }

@@ -90,7 +90,6 @@ fn a_history_of_the_first_version_opens_whole_and_a_newer_one_is_refused() {
     file.execute_batch(&format!(
         "CREATE TABLE records (seq INTEGER PRIMARY KEY, time, vm, uuid, class, level, size, json, words);
         CREATE INDEX by_time ON records (time);
-        CREATE INDEX notices ON records (seq, class, level) WHERE class > 0;
         CREATE TABLE sinks (name PRIMARY KEY, seq, findings_seq);
         CREATE TABLE open (machine, id, json, words, PRIMARY KEY (machine, id));
         INSERT INTO records VALUES (5, 4922899200000, 'web', '', 2, 3, 200, '{line}', 'words');
@@ -114,6 +113,21 @@ fn a_history_of_the_first_version_opens_whole_and_a_newer_one_is_refused() {
         Journal::open(state.path(), History::default())
             .is_err_and(|error| error.message.contains("version 2"))
     );
+}
+
+#[test]
+fn what_expires_before_a_sink_has_it_is_counted() {
+    let state = tempfile::tempdir().unwrap();
+    let (journal, _) = Journal::open(state.path(), History::default()).unwrap();
+    journal.enrol("dead", Filter::default());
+    let mut old = record("finding", "web", 0);
+    old.fields["time"] = "2001-01-01T00:00:00.000Z".into();
+    journal.push(old, Change::None);
+    journal.push(record("finding", "web", 1), Change::None);
+    journal.close(Duration::ZERO);
+    journal.expire();
+    let sink = journal.sinks().remove(0);
+    assert_eq!((sink.waiting, sink.dropped, stored(state.path(), "web").len()), (1, 1, 1));
 }
 
 #[test]

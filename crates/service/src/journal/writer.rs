@@ -25,7 +25,6 @@ impl Journal {
             if queue.is_closed {
                 return;
             }
-            let keep = queue.limits.keep.0;
             drop(queue);
             if failed_at.is_some_and(|then| then.elapsed() < RETRY) {
                 self.save(false);
@@ -34,11 +33,16 @@ impl Journal {
             }
             if expired_at.is_none_or(|then| then.elapsed() >= BETWEEN_EXPIRIES) {
                 expired_at = Some(Instant::now());
-                let oldest = Timestamp::now().as_millisecond() - keep.as_millis() as i64;
-                // A disk that fails shows at the next record.
-                let _ = self.remove(&lock(&self.database), &Cut::Before(oldest));
+                self.expire();
             }
         }
+    }
+
+    pub(super) fn expire(&self) {
+        let keep = lock(&self.queue).limits.keep.0;
+        let oldest = Timestamp::now().as_millisecond() - keep.as_millis() as i64;
+        // A disk that fails shows at the next record.
+        let _ = self.remove(&lock(&self.database), &Cut::Before(oldest));
     }
 
     /// Lets the sinks have what has been pushed, after a try at storing it. Says whether the disk works.

@@ -189,6 +189,9 @@ impl Keeper {
             return Outcome::Dismissed;
         };
         drop(state);
+        if self.vain_tries == 0 && settings.delays().next().is_none() {
+            self.hub.warn(Some(&self.guest.subject()), "`only` and `skip` leave it with no check");
+        }
         let open = self.events.expect_worker(settings.max_events);
         let task =
             Task::Watch { settings: settings.clone(), effort: effort(self.vain_tries), open };
