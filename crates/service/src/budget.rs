@@ -7,7 +7,8 @@
 /// How many idle guests' shares one guest may take for its longest delays. Past that it breaks them, and
 /// the others keep theirs.
 const PROMISE_WEIGHT: f64 = 32.0;
-/// A stretch changes by the factor e once a guest is off its share by this many seconds' worth...
+/// A stretch changes by the factor e once a guest is off its share by this many seconds' worth, or by
+/// more as its checks come more seldom...
 const REACTION: f64 = 4.0;
 /// ...and by this many seconds of a core, which is more than one run of its checks takes.
 const LUMP: f64 = 0.008;
@@ -41,11 +42,14 @@ pub(crate) struct Account {
     attention: Attention,
     /// The seconds that `usage` is the average of.
     age: f64,
+    /// The steps up that its delays forbade. It makes up for them before it may step down.
+    owed: f64,
 }
 
 impl Account {
     pub fn new(slowest: f64) -> Self {
-        Self { stretch: 1.0, slowest, usage: 0.0, used: 0.0, attention: Attention::Idle, age: 0.0 }
+        let attention = Attention::Idle;
+        Self { stretch: 1.0, slowest, usage: 0.0, used: 0.0, attention, age: 0.0, owed: 0.0 }
     }
 
     /// Changes its pace at once with what it deserves. One at full pace may have had more than it needs.
@@ -70,7 +74,15 @@ impl Account {
     /// The seconds of a core that it has used beyond that, and how many of them count in one step.
     fn excess(&self, unit: f64, seconds: f64) -> (f64, f64) {
         let allowance = self.allowance(unit);
-        (self.used - allowance * seconds, allowance * REACTION + LUMP)
+        (self.used - allowance * seconds, allowance * self.stretch.clamp(REACTION, MEMORY) + LUMP)
+    }
+
+    /// Multiplies its stretch by e to the power of `step`, as far as `limit`.
+    fn step(&mut self, step: f64, limit: f64) {
+        let paid = self.owed.min(-step).max(0.0);
+        let wish = self.stretch * (step + paid).exp();
+        self.stretch = wish.clamp(1.0, limit.max(1.0));
+        self.owed = (self.owed - paid + (wish / self.stretch).ln().max(0.0)).min(1.0);
     }
 
     /// How much of its allowance it has a use for.
@@ -102,8 +114,7 @@ pub(crate) fn share(accounts: &mut [&mut Account], available: Option<f64>, secon
         let may_break = account.floor() > PROMISE_WEIGHT * unit;
         let limit = account.slowest * if may_break { MAX_OVERLOAD } else { 1.0 };
         // Once it can keep its delays again, it gets there in steps, so that its usage keeps up.
-        let limit = limit.max(account.stretch * 0.9);
-        account.stretch = (account.stretch * step.exp()).clamp(1.0, limit.max(1.0));
+        account.step(step, limit.max(account.stretch * 0.9));
     }
 }
 
@@ -188,6 +199,33 @@ mod tests {
             outcome[0].1 > SLOWEST && outcome[1..].iter().all(|guest| guest.1 <= SLOWEST),
             "{outcome:?}"
         );
+    }
+
+    #[test]
+    fn checks_that_come_seldom_keep_to_a_budget_near_their_cost() {
+        const BUDGET: f64 = 0.044;
+        const SELDOM: f64 = 21.6;
+        for least_cost in [0.9, 1.0, 1.3].map(|ratio| ratio * BUDGET / 20.0) {
+            let mut random = fastrand::Rng::with_seed(1);
+            let mut accounts = vec![Account::new(SLOWEST); 20];
+            let mut waits = Vec::from_iter(accounts.iter().map(|_| random.f64()));
+            let mut total = 0.0;
+            for second in 0..900 {
+                for (account, wait) in accounts.iter_mut().zip(&mut waits) {
+                    // The frequent checks reach their longest delays at half the stretch.
+                    let pace = SLOWEST / account.stretch;
+                    account.used = 0.6 * least_cost * (pace / 2.0).max(pace.min(1.0));
+                    *wait -= pace / SELDOM;
+                    while *wait <= 0.0 {
+                        *wait += 0.8 + 0.4 * random.f64();
+                        account.used += 0.4 * least_cost * SELDOM;
+                    }
+                    total += if second >= 300 { account.used / 600.0 } else { 0.0 };
+                }
+                share(&mut Vec::from_iter(&mut accounts), Some(BUDGET), 1.0);
+            }
+            assert!((total / BUDGET - 1.0).abs() < 0.04, "{total} at {least_cost}");
+        }
     }
 
     #[test]
