@@ -30,8 +30,9 @@ pub use target::{Vm, open, vms};
 pub use traps::{Door, Waker};
 pub use wire::{SharedPages, Wire};
 pub use xen::{
-    Abilities, Action, Answer, Cause, Claimed, Frame, Lookout, MAX_READ, Monitor, MonitorDoor,
-    Request, Rights, View, Violation, XenHost, xen_host,
+    Abilities, Action, Answer, Cause, Claimed, DirtyLog, Frame, LogReading, Lookout, MAX_READ,
+    Monitor, MonitorDoor, Request, Rights, Vchan, View, Violation, XenHost, vms as xen_vms,
+    xen_host,
 };
 
 /// A target that has been opened.

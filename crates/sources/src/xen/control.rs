@@ -249,20 +249,38 @@ impl Control {
         size: usize,
         job: impl FnOnce(*mut T) -> io::Result<R>,
     ) -> io::Result<R> {
-        // SAFETY: the buffer has this size, and is freed once.
+        job(self.buffer(size)?.start.cast())
+    }
+
+    /// The same, to keep.
+    pub fn buffer(&self, size: usize) -> io::Result<Buffer<'_>> {
+        let _alone = exclude_fork();
+        // SAFETY: the connection is open, and what it gives has this size.
         unsafe {
-            let buffer = {
-                let _alone = exclude_fork();
-                (self.allocate)(self.connection, size)
-            };
-            if buffer.is_null() {
+            let start = (self.allocate)(self.connection, size);
+            if start.is_null() {
                 return Err(io::Error::last_os_error());
             }
-            ptr::write_bytes(buffer.cast::<u8>(), 0, size);
-            let result = job(buffer.cast());
-            let _alone = exclude_fork();
-            (self.free)(self.connection, buffer);
-            result
+            ptr::write_bytes(start.cast::<u8>(), 0, size);
+            Ok(Buffer { control: self, start, size })
         }
+    }
+}
+
+/// Bytes that Xen can reach without a fault.
+pub(super) struct Buffer<'a> {
+    control: &'a Control,
+    pub start: *mut c_void,
+    pub size: usize,
+}
+
+// SAFETY: it owns its bytes, and any thread may free them.
+unsafe impl Send for Buffer<'_> {}
+
+impl Drop for Buffer<'_> {
+    fn drop(&mut self) {
+        let _alone = exclude_fork();
+        // SAFETY: it came from this connection, and is freed once.
+        unsafe { (self.control.free)(self.control.connection, self.start) }
     }
 }

@@ -12,7 +12,7 @@ use crate::OpenError;
 const DOM0: u64 = 1 << 11;
 
 /// Each release's `XEN_DOMCTL_INTERFACE_VERSION`. Before adding one, compare its headers with the
-/// structures in `control.rs`, `vcpu.rs`, `bulk.rs` and `monitor`.
+/// structures in `control.rs`, `vcpu.rs`, `bulk.rs`, `dirty_log.rs`, `vchan.rs` and `monitor`.
 const INTERFACES: [(&str, u32); 7] = [
     ("4.16", 0x14),
     ("4.17", 0x15),

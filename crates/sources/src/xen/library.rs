@@ -12,7 +12,7 @@ use crate::OpenError;
 /// A library that stays loaded, so that its functions stay valid.
 pub(super) struct Library {
     library: ManuallyDrop<libloading::Library>,
-    file: &'static str,
+    file: String,
 }
 
 /// What a library's `open` gave. The libraries let threads share it.
@@ -27,7 +27,7 @@ unsafe impl Sync for Connection {}
 
 /// `xentoollog_logger`. Without one, the libraries write to standard error.
 #[repr(C)]
-struct Logger {
+pub(super) struct Logger {
     message: extern "C" fn(),
     progress: Option<extern "C" fn()>,
     destroy: Option<extern "C" fn()>,
@@ -35,7 +35,7 @@ struct Logger {
 
 extern "C" fn ignore() {}
 
-static SILENT: Logger = Logger { message: ignore, progress: None, destroy: None };
+pub(super) static SILENT: Logger = Logger { message: ignore, progress: None, destroy: None };
 
 /// The libraries have locks for the whole process, which they take for a buffer, and to open or close a
 /// connection. A child that was forked meanwhile would wait for them for ever. So this is held around
@@ -46,12 +46,12 @@ pub(super) fn exclude_fork() -> MutexGuard<'static, ()> {
 }
 
 impl Library {
-    pub fn load(file: &'static str) -> Result<Self, OpenError> {
+    pub fn load(file: &str) -> Result<Self, OpenError> {
         let _alone = exclude_fork();
         // SAFETY: Xen's libraries do nothing when they are loaded.
         let library =
             unsafe { libloading::Library::new(file) }.map_err(|error| lacking(file, &error))?;
-        Ok(Self { library: ManuallyDrop::new(library), file })
+        Ok(Self { library: ManuallyDrop::new(library), file: file.into() })
     }
 
     /// # Safety
@@ -60,7 +60,7 @@ impl Library {
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, OpenError> {
         // SAFETY: the caller vouches for the type, and the library is never unloaded.
         let symbol = unsafe { self.library.get::<F>(name.as_bytes()) };
-        Ok(*symbol.map_err(|error| lacking(self.file, &error))?)
+        Ok(*symbol.map_err(|error| lacking(&self.file, &error))?)
     }
 
     /// Opens the privileged device.
@@ -80,7 +80,7 @@ impl Library {
 
 fn lacking(file: &str, error: &libloading::Error) -> OpenError {
     // The number in a library's file name ends the name of its package.
-    let package = file.replace(".so.", "");
+    let package = file.replace(".so.", "").replace("libxenvchan", "libxenmisc");
     OpenError::unusable(
         format!("Xen's library cannot be loaded: {error}"),
         format!("install Xen's tools; on Debian and Ubuntu: apt-get install {package}"),

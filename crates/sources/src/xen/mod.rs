@@ -6,6 +6,7 @@
 
 mod bulk;
 mod control;
+mod dirty_log;
 mod domain;
 mod foreign;
 mod host;
@@ -15,12 +16,14 @@ mod monitor;
 mod pause;
 mod ram;
 mod store;
+mod vchan;
 mod vcpu;
 
 use std::sync::Arc;
 
 use exoscope_memory::{Source, Succession};
 
+pub use self::dirty_log::{DirtyLog, LogReading};
 use self::domain::{Domain, Handle};
 use self::host::Xen;
 pub(crate) use self::host::is_dom0;
@@ -28,10 +31,12 @@ pub use self::host::{XenHost, xen_host};
 pub use self::monitor::*;
 use self::ram::ForeignRam;
 use self::store::Entry;
+pub use self::vchan::Vchan;
 use crate::traps::unpatch;
 use crate::{Door, OpenError, Opened, Vm};
 
-pub(crate) fn vms() -> Result<Vec<Vm>, OpenError> {
+/// The guests of the Xen whose dom0 this is.
+pub fn vms() -> Result<Vec<Vm>, OpenError> {
     host::ensure_dom0()?;
     Ok(store::guests()?.iter().map(vm).collect())
 }

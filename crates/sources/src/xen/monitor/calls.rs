@@ -27,7 +27,7 @@ const ALTP2M: u64 = 25;
 
 /// `XEN_VM_EVENT_*`.
 #[derive(Clone, Copy)]
-pub(super) enum RingOrder {
+pub(in crate::xen) enum RingOrder {
     Enable,
     Disable,
     Resume,
@@ -36,7 +36,7 @@ pub(super) enum RingOrder {
 
 /// `XEN_DOMCTL_MONITOR_EVENT_*`.
 #[derive(Clone, Copy)]
-pub(super) enum Topic {
+pub(in crate::xen) enum Topic {
     Step = 2,
     Breakpoint = 3,
     Unemulated = 10,
@@ -74,7 +74,7 @@ struct ViewRequest {
 
 /// One domain, over one connection.
 #[derive(Clone, Copy)]
-pub(super) struct Calls {
+pub(in crate::xen) struct Calls {
     pub xen: &'static Xen,
     pub id: u16,
 }
@@ -126,7 +126,12 @@ impl Calls {
     }
 
     pub fn ring_frame(self) -> io::Result<u64> {
-        let body = |_| [u64::from(RING_FRAME) << 32 | u64::from(self.id), 0];
+        self.parameter(RING_FRAME)
+    }
+
+    /// One of `HVM_PARAM_*`.
+    pub fn parameter(self, index: u32) -> io::Result<u64> {
+        let body = |_| [u64::from(index) << 32 | u64::from(self.id), 0];
         // SAFETY: this is `struct xen_hvm_param`.
         Ok(unsafe { self.xen.control.hypercall(HYPERCALL_HVM, GET_PARAMETER, body) }?.1[1])
     }

@@ -24,7 +24,7 @@ pub(super) struct Channels {
 }
 
 /// libxendevicemodel.
-pub(super) struct DeviceModel {
+pub(in crate::xen) struct DeviceModel {
     connection: Connection,
     inject: unsafe extern "C" fn(Connection, u16, c_int, u8, u8, u32, u8, u64) -> c_int,
     modified: unsafe extern "C" fn(Connection, u16, u64, u32) -> c_int,
@@ -113,10 +113,10 @@ impl DeviceModel {
         .map(drop)
     }
 
-    /// Has a migration that is under way send a frame again. It does not see our writes.
-    pub fn mark_changed(&self, domain: u16, frame: u64) -> io::Result<()> {
+    /// Enters frames in the log of dirty ones, so that a migration that is under way sends them again.
+    pub fn mark_changed(&self, domain: u16, first: u64, count: u32) -> io::Result<()> {
         // SAFETY: the connection is open.
-        checked(unsafe { (self.modified)(self.connection, domain, frame, 1) }).map(drop)
+        checked(unsafe { (self.modified)(self.connection, domain, first, count) }).map(drop)
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Lookout {
 }
 
 impl Lookout {
-    pub(super) fn new(id: u16) -> Self {
+    pub(in crate::xen) fn new(id: u16) -> Self {
         Self { id, newest: None, looks_left: LOOKS }
     }
 

@@ -2,8 +2,8 @@
 //!
 //! Each change is put in the record first, and a guardian undoes them all, however this ends.
 
-mod calls;
-mod channel;
+pub(super) mod calls;
+pub(super) mod channel;
 mod door;
 mod frame;
 mod migration;
@@ -185,7 +185,7 @@ impl Monitor {
         (at.page_offset() as usize..)
             .zip(bytes)
             .for_each(|(offset, &byte)| frame.set(offset, byte));
-        let _ = self.model.mark_changed(self.calls.id, number);
+        let _ = self.model.mark_changed(self.calls.id, number, 1);
         true
     }
 
@@ -213,7 +213,7 @@ impl Monitor {
         } else if has_rights {
             self.set_rights(View::Host, frame, Rights::All)?;
         }
-        let _ = self.model.mark_changed(self.calls.id, frame);
+        let _ = self.model.mark_changed(self.calls.id, frame, 1);
         self.claim.note(|record| _ = record.frames.remove(&frame))
     }
 

@@ -53,7 +53,7 @@ fn restore(calls: Calls, record: &Record, ring: Option<&Ring>, vcpus: u32) -> io
     let model = DeviceModel::open().map_err(io::Error::other)?;
     for &frame in &record.frames {
         let _ = calls.set_rights(View::Host, frame, Rights::All);
-        let _ = model.mark_changed(calls.id, frame);
+        let _ = model.mark_changed(calls.id, frame, 1);
     }
     for &frame in &record.shadows {
         let _ = calls.remove_frame(frame);
