@@ -1,0 +1,152 @@
+//! Write protection by userfaultfd, in both its modes.
+//!
+//! Only pages that exist are protected. Marks in the holes would cost page tables for all of a sparse
+//! area, keep huge pages from forming, and look to CRIU like pages in swap. So a page has changed if
+//! it is there without protection, or was there and has gone.
+//!
+//! A private mapping of a file keeps its marks when its pages are discarded. It is not protected at
+//! all, and each page that the process has written there is always named.
+
+mod descriptor;
+mod handler;
+mod scan;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+
+use self::descriptor::{Descriptor, Mode};
+use self::handler::Handler;
+use super::Backend;
+use super::pagemap::{self, BLOCK_PAGES, PROTECTED, is_own};
+use crate::error::{Error, Result};
+use crate::layout::{Area, Backing, Layout};
+use crate::pages::Pages;
+use crate::process::{Claim, Process};
+use crate::{Changes, PAGE_SIZE};
+
+/// The top of a thread's stack, where the C library keeps its id. The kernel clears that for whoever
+/// joins the thread, at a point where it no longer waits for a handler.
+const THREAD_BLOCK: u64 = 2 * PAGE_SIZE;
+
+pub(super) struct Protector {
+    descriptor: Arc<Descriptor>,
+    pagemap: OwnedFd,
+    /// Without one, the kernel lifts the protection by itself.
+    handler: Option<Handler>,
+    registered: Pages,
+    /// The pages of its own that the process had at the last collection.
+    own: Pages,
+    _claim: Claim,
+}
+
+/// The pages of its own that a process has, and those of them that are not protected.
+#[derive(Default)]
+struct Survey {
+    own: Pages,
+    open: Pages,
+}
+
+impl Protector {
+    pub fn with_handler(process: &Process) -> Result<Self> {
+        let mut protector = Self::open(process, Mode::Blocking)?;
+        protector.handler = Some(Handler::start(protector.descriptor.clone(), process.is_own)?);
+        Ok(protector)
+    }
+
+    pub fn with_scan(process: &Process) -> Result<Self> {
+        Self::open(process, Mode::Asynchronous)
+    }
+
+    fn open(process: &Process, mode: Mode) -> Result<Self> {
+        let (pagemap, claim) =
+            (process.file("pagemap", OFlags::RDONLY)?, process.claim("pagemap")?);
+        Ok(Self {
+            descriptor: Arc::new(Descriptor::open(process, mode)?),
+            pagemap,
+            handler: None,
+            registered: Pages::default(),
+            own: Pages::default(),
+            _claim: claim,
+        })
+    }
+
+    /// Registers every anonymous area that it can. Returns those that had stayed registered: `mremap`
+    /// ends a registration, but may leave its pages looking protected.
+    fn register(&mut self, layout: &Layout) -> Pages {
+        let (mut kept, mut registered) = (Pages::default(), Pages::default());
+        for Area { range, .. } in layout.0.iter().filter(|area| area.backing == Backing::Zeros) {
+            let is_known = self.registered.within(range).next().is_some();
+            if is_known && self.descriptor.is_registered(range) {
+                kept.push(range.clone());
+            } else if self.descriptor.register(range).is_err() {
+                continue;
+            }
+            registered.push(range.clone());
+        }
+        let unwatched = self.registered.without(&layout.pages());
+        unwatched.ranges().iter().for_each(|range| self.descriptor.unregister(range));
+        self.registered = registered;
+        kept
+    }
+
+    fn read_pagemap(&self, pages: &Pages) -> Result<Survey> {
+        let (mut survey, mut entries) = (Survey::default(), [0; BLOCK_PAGES]);
+        for block in pagemap::blocks(pages)? {
+            pagemap::read(&self.pagemap, block, &mut entries).map_err(Error::of("read pagemap"))?;
+            let is_open = |entry| is_own(entry) && entry & PROTECTED == 0;
+            pagemap::select(&mut survey.own, block, |at| is_own(entries[at]));
+            pagemap::select(&mut survey.open, block, |at| is_open(entries[at]));
+        }
+        Ok(Survey { own: survey.own.intersection(pages), open: survey.open.intersection(pages) })
+    }
+
+    /// Protects the open pages of each area, and returns any more that it protected with them.
+    fn protect(&self, layout: &Layout, open: &Pages) -> Result<Pages> {
+        let mut later = Pages::default();
+        for area in layout.0.iter().filter(|area| self.registered.covers(&area.range)) {
+            let outcome = if self.handler.is_some() {
+                let spared = if area.is_guarded { THREAD_BLOCK } else { 0 };
+                let mut runs = open.within(&(area.range.start..area.range.end - spared));
+                runs.try_for_each(|run| self.descriptor.protect(&run, true))
+            } else {
+                let hull = open.within(&area.range).reduce(|first, last| first.start..last.end);
+                hull.map_or(Ok(()), |hull| scan::protect(&self.pagemap, hull, &mut later))
+            };
+            // The area has just changed. What is left open is named again.
+            if let Err(errno) = outcome
+                && errno != Errno::NOENT
+            {
+                return Err(Error::of("protect pages")(errno));
+            }
+        }
+        Ok(later)
+    }
+}
+
+impl Backend for Protector {
+    fn collect(&mut self, layout: &Layout, _is_held: bool) -> Result<Changes> {
+        let kept = self.register(layout);
+        let private = layout.pages_of(|area| area.backing != Backing::Shared);
+        let Survey { own, open } = match self.handler {
+            Some(_) => self.read_pagemap(&private)?,
+            None => scan::survey(&self.pagemap, &private, &self.registered)
+                .map_err(Error::of("scan pagemap"))?,
+        };
+        let later = self.protect(layout, &open)?;
+        let clean = own.without(&open).intersection(&kept).without(&later);
+        let own = own.union(&later);
+        let pages = own.union(&self.own).without(&clean);
+        self.own = own;
+        Ok(Changes { pages, lapse: None })
+    }
+}
+
+impl Drop for Protector {
+    fn drop(&mut self) {
+        // The child of a fork keeps the descriptor open, and nobody would answer its faults.
+        self.registered.ranges().iter().for_each(|range| self.descriptor.unregister(range));
+    }
+}

@@ -1,0 +1,153 @@
+//! Shares one back end among the trackers of a process, since a reset by one would blind the others,
+//! and adds what no back end sees: areas that are new, replaced or shared.
+
+use std::mem;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustix::process::{Pid, getpid};
+
+use crate::backend::{self, Backend};
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Layout;
+use crate::pages::Pages;
+use crate::process::Process;
+use crate::{Changes, Lapse, Method};
+
+static FEEDS: Mutex<Vec<Arc<Feed>>> = Mutex::new(Vec::new());
+
+/// One tracker's place at a feed.
+pub(crate) struct Subscription {
+    feed: Arc<Feed>,
+    seat: usize,
+    is_held: bool,
+}
+
+struct Feed {
+    key: Key,
+    state: Mutex<State>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key {
+    /// A fork copies the feeds, but their threads and locks stay the parent's.
+    tracker: Pid,
+    tracked: Pid,
+    method: Method,
+}
+
+struct State {
+    /// Given up when the process ends, to free the method for the program that it runs next.
+    backend: Option<Box<dyn Backend>>,
+    process: Process,
+    /// The areas that were there all through the last collection.
+    known: Layout,
+    seats: Vec<Option<Account>>,
+}
+
+struct Account {
+    scope: Pages,
+    pending: Changes,
+}
+
+impl Subscription {
+    pub fn start(tracked: Pid, method: Method, scope: Pages, is_held: bool) -> Result<Self> {
+        let key = Key { tracker: getpid(), tracked, method };
+        let mut feeds = lock(&FEEDS);
+        feeds.retain(|feed| feed.key != key || lock(&feed.state).is_alive());
+        if !feeds.iter().any(|feed| feed.key == key) {
+            let process = Process::open(tracked)?;
+            let backend = Some(backend::open(method, &process)?);
+            let state = State { backend, process, known: Layout::default(), seats: Vec::new() };
+            feeds.push(Arc::new(Feed { key, state: Mutex::new(state) }));
+        }
+        let feed = feeds.iter().find(|feed| feed.key == key).ok_or_else(Error::ended)?.clone();
+        let seat = lock(&feed.state).admit(Account { scope, pending: Changes::default() });
+        drop(feeds);
+        let mut subscription = Self { feed, seat, is_held };
+        match subscription.collect()?.lapse {
+            Some(lapse @ (Lapse::NotStopped | Lapse::NoService | Lapse::LogTaken)) => {
+                Err(Error::unavailable(lapse.to_string()))
+            }
+            _ => Ok(subscription),
+        }
+    }
+
+    pub fn method(&self) -> Method {
+        self.feed.key.method
+    }
+
+    pub fn collect(&mut self) -> Result<Changes> {
+        if self.feed.key.tracker != getpid() {
+            let message = "this tracker was started before a fork, and belongs to the parent";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        let mut state = lock(&self.feed.state);
+        let outcome = state.poll(self.is_held);
+        if outcome.is_err() && state.is_alive() {
+            state.accounts().for_each(|own| own.pending.lapse = Some(Lapse::EarlierFailure));
+        }
+        let present =
+            outcome.map_err(|error| state.backend.as_ref().map_or(Error::ended(), |_| error))?;
+        let account = state.seats[self.seat].as_mut().ok_or_else(Error::ended)?;
+        let Changes { pages, lapse } = mem::take(&mut account.pending);
+        let candidates = if lapse.is_some() { &account.scope } else { &pages };
+        Ok(Changes { pages: candidates.intersection(&present), lapse })
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        if self.feed.key.tracker != getpid() {
+            // It must never end the parent's back end.
+            return mem::forget(self.feed.clone());
+        }
+        let (mut feeds, mut state) = (lock(&FEEDS), lock(&self.feed.state));
+        state.seats[self.seat] = None;
+        if state.accounts().next().is_none() {
+            state.backend = None;
+            feeds.retain(|feed| !Arc::ptr_eq(feed, &self.feed));
+        }
+    }
+}
+
+impl State {
+    fn accounts(&mut self) -> impl Iterator<Item = &mut Account> {
+        self.seats.iter_mut().flatten()
+    }
+
+    fn admit(&mut self, account: Account) -> usize {
+        let seat = self.seats.iter().position(Option::is_none).unwrap_or(self.seats.len());
+        self.seats.resize_with(self.seats.len().max(seat + 1), || None);
+        self.seats[seat] = Some(account);
+        seat
+    }
+
+    fn is_alive(&mut self) -> bool {
+        if self.process.maps().is_err_and(|error| error.kind() == ErrorKind::Ended) {
+            self.backend = None;
+        }
+        self.backend.is_some()
+    }
+
+    /// Adds what has changed to each account, and returns the tracked pages that exist now.
+    fn poll(&mut self, is_held: bool) -> Result<Pages> {
+        let scope = self.accounts().fold(Pages::default(), |all, own| all.union(&own.scope));
+        let backend = self.backend.as_mut().ok_or_else(Error::ended)?;
+        let before = self.process.layout(&scope)?;
+        let written = backend.collect(&before, is_held)?;
+        // An area that came or went meanwhile may not have been reset, so it stays new.
+        let after = self.process.layout(&scope)?;
+        let (present, stable) = (after.pages(), before.common(&after));
+        let new = present.without(&self.known.common(&stable).pages());
+        self.known = stable;
+        let changed = written.pages.union(&new);
+        for own in self.accounts() {
+            own.pending.merge(&Changes { pages: changed.intersection(&own.scope), ..written });
+        }
+        Ok(present)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

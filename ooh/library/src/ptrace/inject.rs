@@ -1,0 +1,135 @@
+//! Has another process make a descriptor that only it can make, and takes that away from it.
+
+use std::ffi::c_long;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use libc::user_regs_struct as Registers;
+use rustix::fs::OFlags;
+use rustix::io::{self, Errno};
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use super::{PATIENCE, Stop, Tracee, as_tracer};
+use crate::error::{Error, Result};
+use crate::helper::Helper;
+use crate::process::Process;
+
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
+const CODE_SEGMENT_OF_64_BITS: u64 = 0x33;
+
+/// Runs a system call of one argument in the process. The inner error is that call's.
+pub(crate) fn descriptor_from(
+    process: &Process,
+    number: c_long,
+    argument: u64,
+) -> Result<io::Result<OwnedFd>> {
+    if process.status("Seccomp:")?.is_some_and(|mode| mode != 0) {
+        return Err(Error::unavailable("the process has a seccomp filter, which might kill it"));
+    }
+    let instruction = find_instruction(process)?;
+    let handle =
+        pidfd_open(process.pid, PidfdFlags::empty()).map_err(Error::of("open the process"))?;
+    // The id cannot have passed to another process, if its memory is still there.
+    process.maps()?;
+    let (thread, mut helper) =
+        (Tracee(process.pid), Helper::new().map_err(Error::of("map a stack"))?);
+    let job = || {
+        let theirs = call(thread, instruction, number, argument)?;
+        if theirs < 0 {
+            return Ok(Err(Errno::from_raw_os_error(-theirs)));
+        }
+        let ours = pidfd_getfd(&handle, theirs, PidfdGetfdFlags::empty());
+        call(thread, instruction, libc::SYS_close, theirs as u64)?;
+        ours.map(Ok)
+    };
+    as_tracer(&mut helper, process.pid, false, job).map_err(|errno| match errno {
+        Errno::NOEXEC => Error::unavailable("the process runs 32-bit code"),
+        Errno::PERM if process.status("TracerPid:").is_ok_and(|pid| pid != Some(0)) => {
+            Error::unavailable("the process is being traced, as by a debugger")
+        }
+        _ => Error::of("trace the process")(errno),
+    })
+}
+
+/// The vDSO has one, for clocks that it cannot read.
+fn find_instruction(process: &Process) -> Result<u64> {
+    let maps = process.maps()?;
+    let maps = String::from_utf8_lossy(&maps);
+    let start = maps
+        .lines()
+        .find(|line| line.ends_with(" [vdso]"))
+        .and_then(|line| u64::from_str_radix(line.split_once('-')?.0, 16).ok());
+    let lacking = || Error::unavailable("the process has no vDSO");
+    let (start, mut code) = (start.ok_or_else(lacking)?, vec![0; 8192]);
+    let memory = process.file("mem", OFlags::RDONLY)?;
+    let length = io::pread(memory, &mut code[..], start).map_err(Error::of("read the vDSO"))?;
+    let offset = code[..length].windows(2).position(|bytes| bytes == SYSCALL);
+    Ok(start + offset.ok_or_else(lacking)? as u64)
+}
+
+/// A signal can only come before the call is entered. The thread then takes it, and is asked again.
+fn call(thread: Tracee, instruction: u64, number: c_long, argument: u64) -> io::Result<i32> {
+    let deadline = Instant::now() + PATIENCE;
+    while Instant::now() < deadline {
+        thread.seize()?;
+        let outcome = match thread.await_stop(deadline)? {
+            Stop::Interrupt => detour(thread, |own| Registers {
+                rip: instruction,
+                rax: number as u64,
+                rdi: argument,
+                // Or the kernel would restart the call that was interrupted, in place of this one.
+                orig_rax: u64::MAX,
+                ..*own
+            }),
+            _ => Ok(None),
+        };
+        thread.release();
+        if let Some(value) = outcome? {
+            return Ok(value);
+        }
+    }
+    Err(Errno::TIMEDOUT)
+}
+
+/// Runs one system call with other registers, and puts everything back.
+fn detour(thread: Tracee, change: impl Fn(&Registers) -> Registers) -> io::Result<Option<i32>> {
+    let own: Registers = thread.ask(libc::PTRACE_GETREGS, 0)?;
+    if own.cs != CODE_SEGMENT_OF_64_BITS {
+        return Err(Errno::NOEXEC);
+    }
+    let section = restartable_section(thread);
+    // SAFETY: the request only reads the registers.
+    let set =
+        |to: &Registers| unsafe { thread.request(libc::PTRACE_SETREGS, 0, &raw const *to as u64) };
+    set(&change(&own))?;
+    let outcome = run_call(thread);
+    set(&own)?;
+    if let Some((address, value)) = section {
+        // SAFETY: the request writes to the tracee alone.
+        unsafe { thread.request(libc::PTRACE_POKEDATA, address, value) }?;
+    }
+    outcome
+}
+
+fn run_call(thread: Tracee) -> io::Result<Option<i32>> {
+    let mut stops = 0;
+    while stops < 2 {
+        thread.order(libc::PTRACE_SYSCALL, 0)?;
+        // It must not be left with these registers, however long it takes.
+        match thread.await_stop(Instant::now() + PATIENCE * 1800)? {
+            Stop::SystemCall => stops += 1,
+            Stop::Interrupt => {}
+            Stop::Signal(_) => return Ok(None),
+        }
+    }
+    Ok(Some(thread.ask::<Registers>(libc::PTRACE_GETREGS, 0)?.rax as i32))
+}
+
+/// The place and value of `rseq_cs`, which the kernel clears once the thread runs other code.
+fn restartable_section(thread: Tracee) -> Option<(u64, u64)> {
+    type Configuration = libc::ptrace_rseq_configuration;
+    let size = size_of::<Configuration>() as u64;
+    let area: Configuration = thread.ask(libc::PTRACE_GET_RSEQ_CONFIGURATION, size).ok()?;
+    let address = area.rseq_abi_pointer + 8;
+    Some((address, thread.ask(libc::PTRACE_PEEKDATA, address).ok().filter(|&value| value != 0)?))
+}

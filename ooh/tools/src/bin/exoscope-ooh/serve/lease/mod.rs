@@ -1,0 +1,157 @@
+//! Uses a guest's log only while nobody else does.
+//!
+//! Xen has one log for a domain, and a migration takes it without a word: it switches the log off and on
+//! again. To empty that log would corrupt the guest that arrives. So after each emptying one idle frame
+//! is marked, as a canary. The log is the service's only while the canary is there, and while Xen's count
+//! of marks agrees with its bits, which it does not after the log has been off.
+
+use std::io;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use exoscope_sources::{DirtyLog, LogReading};
+
+use super::protocol::Answer;
+
+/// A migration would fail if the log were switched on between its own two steps.
+const COURTESY: Duration = Duration::from_secs(1);
+const IN_USE: &str = "another program has the log, or the guest has a PCI device of the host's";
+
+/// What is needed of [`DirtyLog`], so that a test can come between any two calls.
+pub trait Log {
+    fn has_views(&self) -> bool;
+    fn switch(&self, is_on: bool) -> io::Result<()>;
+    fn read(&mut self, and_empty: bool) -> io::Result<LogReading<'_>>;
+    fn mark(&self, frames: Range<u64>) -> io::Result<()>;
+}
+
+impl Log for DirtyLog {
+    fn has_views(&self) -> bool {
+        self.has_views()
+    }
+
+    fn switch(&self, is_on: bool) -> io::Result<()> {
+        self.switch(is_on)
+    }
+
+    fn read(&mut self, and_empty: bool) -> io::Result<LogReading<'_>> {
+        self.read(and_empty)
+    }
+
+    fn mark(&self, frames: Range<u64>) -> io::Result<()> {
+        self.mark(frames)
+    }
+}
+
+pub struct Lease<L> {
+    pub log: L,
+    canary: u64,
+    /// Whether the guest has been told of every write since its last answer.
+    is_unbroken: bool,
+    not_before: Option<Instant>,
+}
+
+impl<L: Log> Lease<L> {
+    pub fn new(log: L, canary: u64) -> Self {
+        Self { log, canary, is_unbroken: false, not_before: None }
+    }
+
+    pub fn fetch(&mut self, now: Instant) -> Answer {
+        let was_unbroken = std::mem::take(&mut self.is_unbroken);
+        match self.take_frames(was_unbroken, now) {
+            Ok(frames) => {
+                self.is_unbroken = true;
+                frames.filter(|_| was_unbroken).map_or(Answer::Restarted, Answer::Frames)
+            }
+            Err(error) => Answer::Taken(error.to_string()),
+        }
+    }
+
+    /// Leaves the log as it is, for a migration that is on its way.
+    pub fn stand_back(&mut self) -> Answer {
+        self.is_unbroken = false;
+        Answer::Taken("a migration has begun".into())
+    }
+
+    /// Switches the log off, if it is this service's or an earlier one's.
+    pub fn release(&mut self) -> io::Result<()> {
+        self.is_unbroken = false;
+        if self.is_ours()? { self.log.switch(false) } else { Ok(()) }
+    }
+
+    fn is_ours(&mut self) -> io::Result<bool> {
+        let canary = self.canary;
+        self.log.read(false).map(|reading| words_if_ours(&reading, canary).is_some())
+    }
+
+    /// Gives none if the log has only just been switched on.
+    fn take_frames(&mut self, was_ours: bool, now: Instant) -> io::Result<Option<Vec<[u64; 2]>>> {
+        match self.is_ours() {
+            Ok(true) => return self.empty().map(Some),
+            Ok(false) if was_ours => self.not_before = Some(now + COURTESY),
+            Ok(false) => {}
+            // Xen had no memory for the log. Until it is off, it is of no use to a migration either.
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => self.log.switch(false)?,
+            Err(error) => return Err(error),
+        }
+        if self.not_before.is_some_and(|time| now < time) {
+            return Err(io::Error::other(IN_USE));
+        } else if self.log.has_views() {
+            return Err(io::Error::other(
+                "the guest has altp2m views, with which a log would crash it",
+            ));
+        }
+        self.log.switch(true).map_err(|_| io::Error::other(IN_USE))?;
+        let started = self
+            .log
+            .read(true)
+            .map(drop)
+            .and_then(|()| self.log.mark(self.canary..self.canary + 1));
+        started.inspect_err(|_| drop(self.log.switch(false))).map(|()| None)
+    }
+
+    fn empty(&mut self) -> io::Result<Vec<[u64; 2]>> {
+        let reading = self.log.read(true)?;
+        if let Some(words) = words_if_ours(&reading, self.canary) {
+            self.log.mark(self.canary..self.canary + 1)?;
+            return Ok(words);
+        }
+        // It changed hands just now, and its owner gets its bits back.
+        for [index, mut bits] in used_words(reading.words) {
+            while bits != 0 {
+                let skipped = bits.trailing_zeros();
+                let end = skipped + (bits >> skipped).trailing_ones();
+                self.log.mark(index * 64 + u64::from(skipped)..index * 64 + u64::from(end))?;
+                bits &= u64::MAX.unbounded_shl(end);
+            }
+        }
+        Err(io::Error::other(IN_USE))
+    }
+}
+
+fn words_if_ours(reading: &LogReading<'_>, canary: u64) -> Option<Vec<[u64; 2]>> {
+    reading.words.get(canary as usize / 64).filter(|&word| word >> (canary % 64) & 1 == 1)?;
+    let words = used_words(reading.words);
+    let count: u64 = words.iter().map(|[_, bits]| u64::from(bits.count_ones())).sum();
+    (count == reading.count).then_some(words)
+}
+
+/// Most of the bitmap is zeros, so it is first looked at in long strides.
+fn used_words(words: &[u64]) -> Vec<[u64; 2]> {
+    const STRIDE: usize = 64;
+    let mut used = Vec::new();
+    for (part, first) in words.chunks(STRIDE).zip((0..).step_by(STRIDE)) {
+        if part.iter().fold(0, |all, word| all | word) != 0 {
+            used.extend(
+                (first..)
+                    .zip(part)
+                    .filter(|(_, bits)| **bits != 0)
+                    .map(|(index, &bits)| [index, bits]),
+            );
+        }
+    }
+    used
+}
+
+#[cfg(test)]
+mod tests;
