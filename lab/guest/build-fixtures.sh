@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds the C files of this folder into `fixtures`, against the kernel's headers that lie under $1.
+# Builds C files of this folder into `fixtures`, against the kernel's headers that lie under $1. The
+# other arguments name the modules.
 set -euo pipefail
 
 # Debian keeps a kernel's generated headers apart from those that its flavours share.
@@ -21,8 +22,8 @@ versions() {
 }
 
 mkdir fixtures
-gcc -static -O2 -Wall -Wextra -Werror bpf.c -o fixtures/bpf
-for source in lab_*.c; do
+[ ! -f bpf.c ] || gcc -static -O2 -Wall -Wextra -Werror bpf.c -o fixtures/bpf
+for source in "${@:2}"; do
     name=${source%.c}
     gcc -c "$source" -o "$name.o" -O2 -Wall -Werror -Wno-pointer-sign -std=gnu11 -fms-extensions \
         -nostdinc "${includes[@]}" -isystem "$(gcc -print-file-name=include)" \

@@ -26,6 +26,8 @@ loader=$c_library/ld-linux-x86-64.so.2
 install -D -t lib64 "$loader"
 # The C library loads this one only when `xl` ends a thread.
 install -D -t "$libraries" "$c_library/libgcc_s.so.1"
+# A program that loads this one by name needs what it needs, which `xl` does too.
+install -D -t "$libraries" "$packages/usr/$libraries/libxenvchan.so.$version"
 find bin usr -type f \( -path '*bin/*' -o -path '*libexec/*' \) -print0 |
     xargs -0 -n1 "$loader" --library-path "$search" --list |
     awk '$2 == "=>" { print $3 }' | sort -u | xargs install -D -t "$libraries"

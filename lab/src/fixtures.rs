@@ -22,15 +22,23 @@ const SOURCES: [(&str, &str); 7] = [
 impl Kernel {
     /// A folder for [`Machine::files`](crate::Machine::files), which a guest has as `/fixtures`.
     pub fn fixtures(self) -> Result<PathBuf> {
+        let modules = SOURCES.iter().map(|(name, _)| *name).filter(|name| name.starts_with("lab_"));
+        self.build_modules(&SOURCES, &Vec::from_iter(modules))
+    }
+
+    /// The same, of any files. Each module is one of them.
+    pub(crate) fn build_modules(
+        self,
+        sources: &[(&str, &str)],
+        modules: &[&str],
+    ) -> Result<PathBuf> {
         let files = self.files()?;
         let (release, headers) = (files.release()?, files.vmlinuz.parent().context("no folder")?);
-        let built = cache::folder(
-            &cache::name_for(&format!("fixtures-{release}"), (BUILD, SOURCES)),
-            |into| {
-                SOURCES.iter().try_for_each(|(name, text)| fs::write(into.join(name), text))?;
-                output(script(BUILD).arg(headers).current_dir(into)).map(drop)
-            },
-        )?;
+        let name = cache::name_for(&format!("fixtures-{release}"), (BUILD, sources));
+        let built = cache::folder(&name, |into| {
+            sources.iter().try_for_each(|(name, text)| fs::write(into.join(name), text))?;
+            output(script(BUILD).arg(headers).args(modules).current_dir(into)).map(drop)
+        })?;
         Ok(built.join("fixtures"))
     }
 }

@@ -22,9 +22,13 @@ pub const LOAD_DRIVERS: &str = "for round in 1 2 3 4 5; do for driver in /driver
 impl Kernel {
     /// A folder for a guest's root, which it has as `/drivers`.
     pub fn drivers(self) -> Result<PathBuf> {
+        self.drivers_named(DRIVERS)
+    }
+
+    pub(crate) fn drivers_named(self, names: &str) -> Result<PathBuf> {
         let release = self.files()?.release()?;
         let folder =
-            cache::folder(&cache::name_for(&format!("drivers-{release}"), DRIVERS), |into| {
+            cache::folder(&cache::name_for(&format!("drivers-{release}"), names), |into| {
                 let suite = Suite::open(self.suite)?;
                 // From 6.19 the image package is empty.
                 let find = |part| {
@@ -38,7 +42,7 @@ impl Kernel {
                 for name in $2; do find "$1" -name "$name.ko*" -exec mv -t drivers {} +; done
                 find drivers -name '*.xz' -exec unxz {} +"#,
                 );
-                output(choose.arg(unpacked.path()).arg(DRIVERS).current_dir(into)).map(drop)
+                output(choose.arg(unpacked.path()).arg(names).current_dir(into)).map(drop)
             })?;
         Ok(folder.join("drivers"))
     }

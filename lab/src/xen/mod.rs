@@ -6,7 +6,7 @@ mod domain;
 mod emulator;
 mod job;
 mod machine;
-mod release;
+pub(crate) mod release;
 mod root;
 mod trace;
 mod words;

@@ -52,7 +52,7 @@ impl Release {
 }
 
 /// A C library that is new enough for every release's tools, and for what this host builds.
-pub(super) fn c_library() -> Result<PathBuf> {
+pub(crate) fn c_library() -> Result<PathBuf> {
     let unpack =
         |into: &Path| Suite::open(Release::V4_20.suite)?.unpack_with_libraries(&["libc6"], into);
     Ok(cache::folder("c-library", unpack)?.join("usr/lib/x86_64-linux-gnu"))

@@ -2,10 +2,9 @@
 
 use std::ffi::OsStr;
 use std::ops::{Deref, DerefMut};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Child, Command, Stdio};
-use std::time::Instant;
 
+pub use exoscope_lab::play;
 use exoscope_lab::{Guest, Lines, Shell};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -213,23 +212,6 @@ impl Drop for Watching {
 /// Whether a record has all these fields.
 pub fn has(record: &Value, fields: &Value) -> bool {
     fields.as_object().unwrap().iter().all(|(name, value)| &record[name] == value)
-}
-
-/// Says whether the scene failed. The next is played all the same.
-pub fn play(name: &str, scene: impl FnOnce() -> Result) -> bool {
-    let chosen = std::env::var("EXOSCOPE_SCENES");
-    if chosen.is_ok_and(|words| !words.split(' ').any(|word| name.contains(word))) {
-        println!("{name}: left out");
-        return false;
-    }
-    let start = Instant::now();
-    let outcome = catch_unwind(AssertUnwindSafe(|| scene().unwrap()));
-    println!(
-        "{name}: {} in {:.0?}",
-        if outcome.is_ok() { "ok" } else { "FAILED" },
-        start.elapsed()
-    );
-    outcome.is_err()
 }
 
 /// A scene that fails may have stalled the guest, so it is the last.

@@ -1,0 +1,265 @@
+/*
+ * edges SCENE METHOD
+ *
+ * Puts libooh in one odd situation, and prints what it answers.
+ */
+#include "fixture.h"
+
+#include <errno.h>
+#include <grp.h>
+#include <ooh.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/wait.h>
+#include <time.h>
+
+#include "uapi.h"
+
+#define READ_WRITE (PROT_READ | PROT_WRITE)
+#define NOBODY 65534
+
+static const char *method;
+
+static void say_failure(void)
+{
+	printf("%s: %s\n", strerrorname_np(errno), ooh_error());
+}
+
+static struct ooh_tracker *start(pid_t pid)
+{
+	struct ooh_tracker *tracker = ooh_start(pid, method, NULL, 0, 0);
+
+	if (!tracker) {
+		say_failure();
+		exit(0);
+	}
+	return tracker;
+}
+
+/* With an address, it says whether that is named. */
+static void collect(struct ooh_tracker *tracker, void *address)
+{
+	struct ooh_changes *changes = ooh_collect(tracker);
+
+	if (!changes)
+		return say_failure();
+	if (address)
+		printf("%s, ", ooh_changed(changes, (uint64_t)address) ? "named" : "clean");
+	puts(changes->lapse ?: "complete");
+	ooh_free_changes(changes);
+}
+
+/* A child that does something at each SIGUSR1. */
+static pid_t child_that(void (*act)(int))
+{
+	pid_t child;
+
+	signal(SIGUSR1, act);
+	if ((child = MUST(fork())))
+		return child;
+	prctl(PR_SET_PDEATHSIG, SIGKILL);
+	rest();
+}
+
+static void exits(void)
+{
+	pid_t child = child_that(_exit);
+	struct ooh_tracker *tracker = start(child);
+	siginfo_t status;
+
+	kill(child, SIGUSR1);
+	MUST(waitid(P_PID, child, &status, WEXITED | WNOWAIT));
+	collect(tracker, NULL);
+	MUST(waitid(P_PID, child, &status, WEXITED));
+	collect(tracker, NULL);
+	printf("status %d\n", status.si_status);
+}
+
+static void run_sleep(int signal)
+{
+	execl("/bin/sh", "sh", "-c", "echo >&9; read -r _ <&8", NULL);
+	_exit(signal);
+}
+
+static void execs(void)
+{
+	int ready[2], never[2];
+	struct ooh_tracker *tracker;
+	pid_t child;
+	char byte;
+
+	MUST(pipe(ready) | pipe2(never, O_CLOEXEC));
+	MUST(dup2(ready[1], 9) | dup2(never[0], 8));
+	child = child_that(run_sleep);
+	tracker = start(child);
+	kill(child, SIGUSR1);
+	MUST(read(ready[0], &byte, 1));
+	collect(tracker, NULL);
+	collect(start(child), NULL);
+}
+
+static void forks(void)
+{
+	volatile char *page = map(8, READ_WRITE, MAP_PRIVATE, -1);
+	struct ooh_tracker *tracker;
+
+	*page = 1;
+	tracker = start(0);
+	if (!MUST(fork())) {
+		collect(tracker, NULL);
+		ooh_stop(tracker);
+		tracker = start(0);
+		*page = 2;
+		collect(tracker, (void *)page);
+		exit(0);
+	}
+	wait(NULL);
+	*page = 3;
+	collect(tracker, (void *)page);
+	collect(tracker, (void *)page);
+	/* A child keeps every descriptor open, and must not make a write wait for a handler that has gone. */
+	child_that(SIG_IGN);
+	ooh_stop(tracker);
+	*page = 4;
+	collect(start(0), (void *)page);
+}
+
+static void competes(void)
+{
+	pid_t child = child_that(SIG_IGN);
+
+	start(child);
+	if (!MUST(fork()))
+		collect(start(child), NULL), exit(0);
+	wait(NULL);
+}
+
+static void is_debugged(void)
+{
+	pid_t child = child_that(SIG_IGN);
+	struct ooh_tracker *tracker = start(child);
+	int ready[2];
+	char byte;
+
+	MUST(pipe(ready));
+	if (!MUST(fork())) {
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+		MUST(ptrace(PTRACE_SEIZE, child, 0, 0) | write(ready[1], "", 1));
+		rest();
+	}
+	MUST(read(ready[0], &byte, 1));
+	collect(tracker, NULL);
+}
+
+static void become_nobody(void)
+{
+	MUST(setgroups(0, NULL) | setgid(NOBODY) | setuid(NOBODY) | prctl(PR_SET_DUMPABLE, 1));
+}
+
+static void pries(void)
+{
+	become_nobody();
+	collect(start(1), NULL);
+}
+
+/* Goes past the library, with files that anybody may open. */
+static void pries_at_the_device(void)
+{
+	static const char *const files[] = { "/proc/1/mem", "/proc/1/status", "/proc/self/maps", "/proc/self/mem" };
+
+	become_nobody();
+	for (int index = 0; index < 5; index++) {
+		int file = index < 4 ? open(files[index], O_RDONLY) : MUST(open(files[0], O_PATH));
+
+		puts(ioctl(MUST(open("/dev/ooh", O_RDWR)), OOH_TRACK, &file) ? strerrorname_np(errno) : "tracks");
+	}
+}
+
+static void is_unprivileged(void)
+{
+	volatile char *page = map(8, READ_WRITE, MAP_PRIVATE, -1);
+	struct ooh_tracker *own, *other;
+
+	become_nobody();
+	*page = 1;
+	own = start(0);
+	other = start(child_that(SIG_IGN));
+	*page = 2;
+	collect(own, (void *)page);
+	collect(other, (void *)page);
+}
+
+static void overflows(void)
+{
+	const long pages = 40000;
+	char *area = map(pages, READ_WRITE, MAP_PRIVATE | MAP_NORESERVE, -1);
+	struct ooh_tracker *tracker;
+
+	MUST(madvise(area, pages * PAGE, MADV_NOHUGEPAGE));
+	area[(pages - 2) * PAGE] = 1;
+	tracker = start(0);
+	for (long page = 0; page < pages; page += 2)
+		MUST(madvise(area + page * PAGE, PAGE, MADV_DONTNEED));
+	collect(tracker, area + (pages - 2) * PAGE);
+	collect(tracker, area + (pages - 2) * PAGE);
+}
+
+static void is_vast(void)
+{
+	volatile char *area = map(1L << 31, READ_WRITE, MAP_PRIVATE | MAP_NORESERVE, -1);
+	struct ooh_tracker *tracker = start(0);
+
+	area[1L << 42] = 1;
+	collect(tracker, (void *)&area[1L << 42]);
+}
+
+/* Prints how many milliseconds fifty fetches take. */
+static void floods(void)
+{
+	int device = MUST(open("/dev/ooh", O_RDWR)), memory = MUST(open("/proc/self/mem", O_RDONLY));
+	struct timespec from, to;
+
+	MUST(ioctl(device, OOH_TRACK, &memory));
+	clock_gettime(CLOCK_MONOTONIC, &from);
+	for (int fetch = 0; fetch < 50; fetch++)
+		MUST(ioctl(device, OOH_FETCH));
+	clock_gettime(CLOCK_MONOTONIC, &to);
+	printf("%ld\n", (to.tv_sec - from.tv_sec) * 1000 + (to.tv_nsec - from.tv_nsec) / 1000000);
+}
+
+static void has_bad_arguments(void)
+{
+	const struct ooh_range backwards = { 2 * PAGE, PAGE };
+
+	(void)(ooh_start(-1, method, NULL, 0, 0) || (say_failure(), 0));
+	(void)(ooh_start(0x3fffffff, method, NULL, 0, 0) || (say_failure(), 0));
+	(void)(ooh_start(0, "pml\033", NULL, 0, 0) || (say_failure(), 0));
+	(void)(ooh_start(0, method, NULL, 1, 0) || (say_failure(), 0));
+	(void)(ooh_start(0, method, &backwards, 1, 0) || (say_failure(), 0));
+	(void)(ooh_start(0, method, NULL, 0, 6) || (say_failure(), 0));
+	collect(NULL, NULL);
+}
+
+#define SCENE(name) { #name, name }
+
+int main(int count, char **words)
+{
+	static const struct {
+		const char *name;
+		void (*play)(void);
+	} scenes[] = {
+		SCENE(exits), SCENE(execs), SCENE(forks), SCENE(competes), SCENE(is_debugged), SCENE(pries),
+		SCENE(pries_at_the_device), SCENE(is_unprivileged), SCENE(overflows), SCENE(is_vast),
+		SCENE(floods), SCENE(has_bad_arguments),
+	};
+
+	setlinebuf(stdout);
+	method = count > 2 ? words[2] : NULL;
+	for (size_t index = 0; count > 1 && index < sizeof(scenes) / sizeof(*scenes); index++)
+		if (!strcmp(words[1], scenes[index].name))
+			return scenes[index].play(), 0;
+	errx(2, "no such scene");
+}

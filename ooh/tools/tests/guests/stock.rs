@@ -1,0 +1,102 @@
+//! The methods that need only the kernel, in guests of QEMU.
+
+use exoscope_lab::ooh::{Kit, PREPARE_MEMORY};
+use exoscope_lab::{Guest, Kernel, Machine, Scenes};
+
+use crate::{COMMAND, Result, uses};
+
+const METHODS: [&str; 3] = ["soft-dirty", "userfaultfd", "pagemap-scan"];
+
+fn boot(kernel: Kernel) -> Result<Guest> {
+    let kit = Kit::new(COMMAND, kernel)?;
+    let guest =
+        Machine { cpus: 2, mib: 512, files: kit.files()?, ..Machine::new(kernel) }.boot()?;
+    guest.run(PREPARE_MEMORY)?;
+    Ok(guest)
+}
+
+#[test]
+fn every_stock_method_on_6_12() -> Result<()> {
+    let (guest, mut scenes) = (&boot(Kernel::V6_12)?, Scenes::default());
+    scenes.play("the best method is chosen and named", || {
+        let expected = "soft-dirty    works\nuserfaultfd   works\npagemap-scan  works, and is chosen\n\
+                        spml          no: the module ooh is not loaded";
+        assert_eq!(guest.run("exoscope-ooh methods")?, expected);
+        assert!(guest.run("OOH_METHOD=' Soft_Dirty' exoscope-ooh methods 1")?.starts_with("soft-dirty    works, and is"));
+        let refusal = guest.run("! insmod /fixtures/ooh.ko; dmesg | tail -n 1")?;
+        assert!(refusal.ends_with("ooh: this is no PVH or HVM guest of Xen"), "{refusal}");
+        Ok(())
+    });
+    scenes.play("no change is missed", || {
+        let runs = [
+            ("-s 1", "soft-dirty userfaultfd soft-dirty"),
+            ("-s 2", "pagemap-scan pagemap-scan"),
+            ("-o -s 3", "userfaultfd soft-dirty"),
+            ("-o -s 4", "soft-dirty pagemap-scan"),
+        ];
+        uses::no_change_is_missed(guest, &runs)
+    });
+    scenes.play("a miss would be seen", || {
+        let output = uses::run_long(guest, "! prove -b -r 4 pagemap-scan")?;
+        assert!(output.contains("pagemap-scan missed page"), "{output}");
+        Ok(())
+    });
+    for method in METHODS {
+        scenes.play(&format!("odd processes, {method}"), || {
+            uses::odd_processes_get_errors_or_answers(guest, method)
+        });
+        scenes.play(&format!("generations, {method}"), || {
+            uses::the_collector_runs_generationally(guest, method)
+        });
+    }
+    scenes.play("checkpoints", || uses::a_chain_of_checkpoints_is_restored(guest, "pagemap-scan"));
+    scenes.end()
+}
+
+#[test]
+#[ignore = "slow"]
+fn criu_and_the_collector_with_each_stock_method() -> Result<()> {
+    let (guest, mut scenes) = (&boot(Kernel::V6_12)?, Scenes::default());
+    for method in METHODS {
+        scenes.play(&format!("checkpoints, {method}"), || {
+            uses::a_chain_of_checkpoints_is_restored(guest, method)
+        });
+        scenes.play(&format!("gctest, {method}"), || {
+            uses::the_collectors_own_test_passes(guest, method)
+        });
+    }
+    scenes.play("gctest fails without libooh's reports", || {
+        let output = uses::run_long(guest, "! BLIND=1 gctest")?;
+        assert!(
+            output.contains("libooh: pagemap-scan") && !output.contains("appears to work"),
+            "{output}"
+        );
+        Ok(())
+    });
+    scenes.end()
+}
+
+#[test]
+#[ignore = "slow"]
+fn each_kernel_offers_what_it_has_and_misses_nothing() -> Result<()> {
+    let mut scenes = Scenes::default();
+    for (kernel, count) in [
+        (Kernel::V5_10, 1),
+        (Kernel::V6_1, 2),
+        (Kernel::V6_12, 3),
+        (Kernel::V6_12_RT, 3),
+        (Kernel::V7, 3),
+    ] {
+        scenes.play(kernel.name, || {
+            let guest = boot(kernel)?;
+            let offered = guest.run("exoscope-ooh methods")?;
+            assert_eq!(offered.matches("works").count(), count, "{offered}");
+            let methods = METHODS[..count].iter();
+            let runs: Vec<_> = methods
+                .flat_map(|&method| [("-s 5 -r 60", method), ("-o -s 6 -r 60", method)])
+                .collect();
+            uses::no_change_is_missed(&guest, &runs)
+        });
+    }
+    scenes.end()
+}
