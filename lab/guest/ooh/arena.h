@@ -96,7 +96,8 @@ static inline void make_arena(uint64_t seed)
 				start[page * PAGE] = 1 + draw(&seed, 255);
 	}
 	/* A child would need a huge page of its own whenever the parent writes. */
-	madvise(start_of(HUGETLB), region_pages[HUGETLB] * PAGE, MADV_DONTFORK);
+	if (arena.has_hugetlb)
+		madvise(start_of(HUGETLB), region_pages[HUGETLB] * PAGE, MADV_DONTFORK);
 	madvise(start_of(MERGED), region_pages[MERGED] * PAGE, MADV_MERGEABLE);
 }
 

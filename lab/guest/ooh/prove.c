@@ -214,7 +214,6 @@ static void add_witness(pid_t pid, const char *method)
 	if (!witness->tracker)
 		errx(1, "%s", ooh_error());
 	witness->copy = make_copy();
-	witness->is_calm = true;
 	read_arena(witness->copy);
 }
 

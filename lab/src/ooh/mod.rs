@@ -13,10 +13,12 @@ use crate::host::{output, script};
 use crate::xen::{Dom0, Host, Job, Release, release};
 use crate::{Kernel, Lines, launch};
 
-/// A line of shell that gives a guest swap, huge pages of both kinds, and pages that merge.
+/// A line of shell that gives a guest swap, huge pages of both kinds, pages that merge, and the loopback
+/// interface that CRIU wants.
 pub const PREPARE_MEMORY: &str = "insmod /drivers/brd.ko rd_nr=1 rd_size=32768 && mkswap /dev/ram0 && \
     swapon /dev/ram0 && mount -t tmpfs tmpfs /tmp && echo 2 >/proc/sys/vm/nr_hugepages && cd /sys/kernel/mm && \
-    echo madvise >transparent_hugepage/enabled && echo 200 >ksm/sleep_millisecs && echo 1 >ksm/run && cd /";
+    echo madvise >transparent_hugepage/enabled && echo 200 >ksm/sleep_millisecs && echo 1 >ksm/run && cd / && \
+    ip link set lo up";
 
 /// The files of such a guest, for one kernel. They go when this does.
 pub struct Kit {

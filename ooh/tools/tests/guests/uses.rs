@@ -17,7 +17,7 @@ pub fn wait_until(guest: &Shell, condition: &str) -> Result<()> {
     let round = format!(
         "for try in $(seq 100); do {condition} && echo met && break; sleep 0.2; done; true"
     );
-    for _ in 0..60 {
+    for _ in 0..20 {
         if guest.run(&round)?.ends_with("met") {
             return Ok(());
         }
@@ -42,7 +42,7 @@ pub fn judge(output: &str, trackers: usize) -> Result<()> {
         );
         assert!(missed == 0.0 && changed > 0.0, "{output}");
         // To name everything would pass too.
-        assert!(calm_named <= 4.0 * calm_changed, "{output}");
+        assert!(calm_named <= 1.5 * calm_changed, "{output}");
     }
     Ok(())
 }
@@ -81,7 +81,7 @@ pub fn odd_processes_get_errors_or_answers(guest: &Shell, method: &str) -> Resul
     let vast = match method {
         "spml" | "pagemap-scan" => "named, complete",
         _ => {
-            "ENOTSUP: the process maps 8192 GiB, and this method reads at most 4096; track ranges of it"
+            "EOPNOTSUPP: the process maps 8192 GiB, and this method reads at most 4096; track ranges of it"
         }
     };
     let unprivileged = match method {

@@ -9,7 +9,7 @@ use crate::uses::{self, run_long, wait_until};
 use crate::{COMMAND, Result};
 
 const LOAD: &str = "insmod /fixtures/ooh.ko";
-const NO_SERVICE: &str = "ENOTSUP: the service in dom0 does not answer";
+const NO_SERVICE: &str = "EOPNOTSUPP: the service in dom0 does not answer";
 
 fn create<'a>(dom0: &'a Dom0, config: &Config) -> Result<Domain<'a>> {
     let guest = dom0.create(config)?;
@@ -144,10 +144,7 @@ fn a_guest_that_breaks_the_protocol_harms_nothing(dom0: &Dom0, guest: &Domain<'_
 fn spml_on_xen_4_17() -> Result<()> {
     let kit = Kit::new(COMMAND, Kernel::V6_12)?;
     let (dom0, mut scenes) = (&kit.host(Release::V4_17)?.boot()?, Scenes::default());
-    let mut guest = create(
-        dom0,
-        &Config { settings: "vcpus=2;".into(), ..Config::new(GuestType::Pvh, Kernel::V6_12) },
-    )?;
+    let mut guest = create(dom0, &Config::new(GuestType::Pvh, Kernel::V6_12))?;
     core(dom0, &guest, &mut scenes)?;
     scenes.play("odd processes", || {
         let _service = serve(dom0, guest.name(), 1)?;
