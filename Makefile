@@ -1,7 +1,10 @@
 CARGO ?= cargo
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: build deb demo demo-xen study test test-slow bench bpbench lint setup kernels
+OOH_PACKAGES := g++ patch pkg-config libcap-dev libnet1-dev libnl-3-dev libprotobuf-c-dev libprotobuf-dev \
+	protobuf-c-compiler protobuf-compiler uuid-dev libtkrzw-dev liblz4-dev liblzma-dev libzstd-dev zlib1g-dev
+
+.PHONY: build deb demo demo-xen ooh ooh-build ooh-install study test test-slow bench bpbench lint setup kernels
 
 build:
 	$(CARGO) build --release --locked
@@ -16,7 +19,19 @@ demo demo-xen: setup
 	$(CARGO) build --release --locked --bin exoscope --example demo
 	$(TARGET_DIR)/release/examples/demo $(TARGET_DIR)/release/exoscope $(HYPERVISOR)
 
-ON ?= qemu
+ooh:
+	@lab/setup.sh $(OOH_PACKAGES)
+	$(CARGO) build --release --locked --package exoscope-ooh-tools --lib --bins --example compare
+	$(TARGET_DIR)/release/examples/compare $(TARGET_DIR)/release/exoscope-ooh
+
+ooh-build:
+	$(CARGO) build --release --locked --package exoscope-ooh-tools
+
+# It builds nothing, so that root needs no Cargo.
+ooh-install:
+	ooh/install.sh $(TARGET_DIR)/release
+
+study: ON ?= qemu
 OUT ?= $(TARGET_DIR)/study/$(ON)
 study: setup
 	$(CARGO) build --release --locked --bin exoscope --example study
@@ -43,12 +58,12 @@ lint:
 	@lab/setup.sh shellcheck
 	$(CARGO) fmt --check
 	$(CARGO) clippy --workspace --all-targets --locked -- --deny warnings
-	shellcheck .ci/run lab/*.sh packaging/*.sh packaging/debian/p* lab/guest/init lab/guest/*.sh crates/overhead/workloads/*.sh
+	shellcheck .ci/run lab/*.sh packaging/*.sh packaging/debian/p* lab/guest/init lab/guest/*.sh lab/guest/ooh/*.sh ooh/*.sh crates/overhead/workloads/*.sh
 	gcc -fsyntax-only -Wall -Wextra -Werror lab/guest/*.c
 
 setup:
 	@lab/setup.sh
 
 kernels:
-	@lab/setup.sh tmux qemu-utils libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients
+	@lab/setup.sh tmux qemu-utils libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients $(OOH_PACKAGES)
 	@$(CARGO) run --quiet --locked --example fetch

@@ -6,6 +6,10 @@ built=$1
 here=$(dirname "$0")
 prefix=${PREFIX:-/usr/local}
 root=${DESTDIR:-}$prefix
+[ -x "$built/exoscope-ooh" ] || {
+    echo "error: $built has no exoscope-ooh; run: make ooh-build" >&2
+    exit 1
+}
 version=$("$built/exoscope-ooh" --version)
 
 install -D -t "$root/bin" "$built/exoscope-ooh"

@@ -1,6 +1,7 @@
 //! A guest of the lab's Xen.
 
 use std::ops::Deref;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -132,6 +133,11 @@ impl Domain<'_> {
     pub fn xl(&self, command: &str) -> Result<String> {
         let (verb, rest) = command.split_once(' ').unwrap_or((command, ""));
         self.dom0.run(&format!("xl {verb} {} {rest}", self.name))
+    }
+
+    /// Lets each command of its shell take as long as it needs.
+    pub fn wait_without_limit(&mut self) {
+        self.console.shell.output.patience = Duration::from_secs(u32::MAX.into());
     }
 
     /// Gives it another name.

@@ -4,12 +4,14 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::bochs::{self, Bochs};
-use super::emulator;
+use super::{XEN_MIB, emulator};
 use crate::lines::PATIENCE;
 use crate::{Guest, KernelFiles, Shell};
+
+const BOCHS_MIB: u64 = 2048;
 
 /// Whose virtualization the machine has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,11 +33,12 @@ impl Processor {
         }
     }
 
-    pub(super) fn dom0_mib(self) -> u64 {
-        match self {
-            Self::Amd => 1536,
-            // Its boot takes longer with each page. This leaves room for a saved guest.
-            Self::Intel => 768,
+    pub(super) fn dom0_mib(self, guest_mib: u64) -> Result<u64> {
+        match (self, BOCHS_MIB.saturating_sub(XEN_MIB + guest_mib)) {
+            (Self::Amd, _) => Ok(1536),
+            // Its boot takes longer with each page. The most leaves room for a saved guest.
+            (Self::Intel, left @ 512..) => Ok(left.min(768)),
+            _ => bail!("Bochs has {BOCHS_MIB} MiB, too few for guests of {guest_mib}; use QEMU"),
         }
     }
 

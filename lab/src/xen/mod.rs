@@ -31,6 +31,7 @@ use crate::{Kernel, Shell, launch};
 /// How many jobs and consoles can be open at once.
 const PORTS: usize = 16;
 const SHELL_PORT: usize = PORTS + 1;
+const XEN_MIB: u64 = 128;
 const XEN_ARGUMENTS: &str =
     "console=com2 com2=115200 noreboot dom0_max_vcpus=1 dom0_vcpus_pin bootscrub=off";
 const LINUX_ARGUMENTS: &str = "console=hvc0 quiet mitigations=off cryptomgr.notests";
@@ -89,14 +90,14 @@ impl Host {
         ensure!(self.processor == Processor::Amd || self.cpus == 1, "Bochs gets one processor");
         let folder = launch::folder()?;
         let kernel = root::kernel()?;
-        let (own, mib) = (self.processor.xen_arguments(), self.processor.dom0_mib());
+        let (own, mib) = (self.processor.xen_arguments(), self.processor.dom0_mib(self.guest_mib)?);
         let boot = Boot {
             xen: self.release.files()?.join("xen"),
             xen_arguments: format!("{XEN_ARGUMENTS} {own} dom0_mem={mib}M,max:{mib}M"),
             initramfs: root::build(self, &kernel, folder.path())?,
             kernel,
             linux_arguments: format!("{LINUX_ARGUMENTS} port=vport0p{SHELL_PORT}"),
-            mib: mib + self.guest_mib + 128,
+            mib: mib + self.guest_mib + XEN_MIB,
         };
         let machine = match self.processor {
             Processor::Amd => Machine::Qemu(emulator::start(boot, self.cpus, folder)?),
