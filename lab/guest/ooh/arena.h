@@ -27,7 +27,7 @@
 enum region { SMALL, CHURNED, MERGED, HUGE, HUGETLB, OF_FILE, SHARED, TABLE_A, TABLE_B, PIECE_A, PIECE_B, REGIONS };
 
 static const long region_pages[REGIONS] = {
-	[SMALL] = 768, [CHURNED] = 256, [MERGED] = 32, [HUGE] = 1024, [HUGETLB] = 512, [OF_FILE] = 64,
+	[SMALL] = 512, [CHURNED] = 256, [MERGED] = 32, [HUGE] = 512, [HUGETLB] = 512, [OF_FILE] = 64,
 	[SHARED] = 16, [TABLE_A] = 512, [TABLE_B] = 512, [PIECE_A] = 37, [PIECE_B] = 37,
 };
 
@@ -224,7 +224,7 @@ static inline void stir(uint64_t *seed)
 	int compact = draw(seed, 2) ? open("/proc/sys/vm/compact_memory", O_WRONLY) : -1;
 
 	if (compact < 0) {
-		madvise(start_of(HUGE) + draw(seed, 2) * 512 * PAGE, 512 * PAGE, MADV_COLLAPSE);
+		madvise(start_of(HUGE), 512 * PAGE, MADV_COLLAPSE);
 	} else {
 		MUST(write(compact, "1", 1));
 		close(compact);

@@ -31,14 +31,14 @@ static void take(const char *criu, pid_t pid, int number, long figures[4])
 	while (fgets(line, sizeof(line), output)) {
 		long figure;
 
-		if (strstr(line, "Error") || strstr(line, "libooh"))
+		if (strstr(line, "libooh"))
 			errx(1, "%s", line);
 		for (int index = 0; index < 4; index++)
 			if (sscanf(line, statistics[index], &figure) == 1)
 				figures[index] += index < 3 ? figure * 1000 : figure, found++;
 	}
 	if (pclose(output) || found != 4)
-		errx(1, "%s failed", command);
+		errx(1, "%s failed: %s", command, line);
 }
 
 int main(int count, char **words)

@@ -10,6 +10,9 @@
 #include "arena.h"
 
 #include <ooh.h>
+#include <sys/param.h>
+
+#include "stopwatch.h"
 
 #define WRITERS 3
 #define STEPS 12
@@ -22,6 +25,9 @@ struct tally {
 struct witness {
 	struct ooh_tracker *tracker;
 	char *copy, lapse[200];
+	/* Without changes, its copy must be right already. */
+	struct ooh_changes *changes;
+	bool takes_part;
 	/* Whether all since its last comparison was calm. */
 	bool is_calm;
 	struct tally calm, stormy;
@@ -40,7 +46,6 @@ static struct {
 static struct witness witnesses[8];
 static int witness_count, memory;
 static bool is_blind;
-static char *truth;
 
 static void *write_on(void *number)
 {
@@ -49,8 +54,12 @@ static void *write_on(void *number)
 	for (;;) {
 		pthread_barrier_wait(&plan->begin);
 		for (int step = 0; plan->steps ? step < plan->steps : !plan->is_stopping; step++) {
-			act(&seed, plan->weather);
+			long time = TIMED(act(&seed, plan->weather));
+
 			plan->acts++;
+			/* It wakes at any point of a collection, and leaves that half of a processor. */
+			if (!plan->steps)
+				usleep(draw(&seed, 1 + MIN(time, 20000000) * 2 * WRITERS / 1000));
 		}
 		pthread_barrier_wait(&plan->end);
 	}
@@ -76,14 +85,10 @@ static char *make_copy(void)
 	return copy;
 }
 
-static void read_arena(char *into)
+static void read_pages(void *into, enum region region, long first, long count)
 {
-	for (enum region region = 0; region < REGIONS; region++) {
-		long size = region_pages[region] * PAGE;
-
-		if (pread(memory, into + region * STRIDE, size, (off_t)start_of(region)) != size)
-			err(1, "cannot read region %d", region);
-	}
+	if (pread(memory, into, count * PAGE, (off_t)start_of(region) + first * PAGE) != count * PAGE)
+		err(1, "cannot read region %d", region);
 }
 
 static struct ooh_changes *collect(struct witness *witness)
@@ -110,6 +115,7 @@ static void copy_named(struct witness *witness)
 {
 	struct ooh_changes *changes = collect(witness);
 
+	witness->takes_part = true;
 	for (enum region region = 0; region < REGIONS; region++)
 		for (uint64_t at = region * STRIDE; at < region * STRIDE + region_pages[region] * PAGE; at += PAGE)
 			if (is_named(changes, ARENA + at) && pread(memory, witness->copy + at, PAGE, ARENA + at) < 0 &&
@@ -118,31 +124,43 @@ static void copy_named(struct witness *witness)
 	ooh_free_changes(changes);
 }
 
-/* Without changes, the copy must be right already. */
-static void compare(struct witness *witness, const struct ooh_changes *changes, int round)
+static void compare(struct witness *witness, enum region region, long page, const char *truth, int round)
 {
-	struct tally unused, *tally = &unused;
+	const struct ooh_changes *changes = witness->changes;
+	struct tally *tally = witness->is_calm ? &witness->calm : &witness->stormy;
+	uint64_t at = region * STRIDE + page * PAGE;
+	bool has_changed = memcmp(witness->copy + at, truth, PAGE);
+	bool named = changes && is_named(changes, ARENA + at);
 
-	if (changes && !changes->lapse)
-		tally = witness->is_calm ? &witness->calm : &witness->stormy;
+	if (has_changed && !named && witness->missed++ < 10)
+		printf("%s missed page %ld of region %d in round %d\n", ooh_method(witness->tracker), page, region, round);
+	if (has_changed)
+		memcpy(witness->copy + at, truth, PAGE);
+	if (changes && !changes->lapse && (!witness->is_calm || region == SMALL)) {
+		tally->changed += has_changed;
+		tally->named += named;
+	}
+}
+
+static void compare_all(int round)
+{
+	static char truth[16][PAGE];
+	struct witness *witness, *end = witnesses + witness_count;
+
 	for (enum region region = 0; region < REGIONS; region++) {
 		for (long page = 0; page < region_pages[region]; page++) {
-			uint64_t at = region * STRIDE + page * PAGE;
-			bool has_changed = memcmp(witness->copy + at, truth + at, PAGE);
-			bool named = changes && is_named(changes, ARENA + at);
-
-			if (has_changed && !named && witness->missed++ < 10)
-				printf("%s missed page %ld of region %d in round %d\n", ooh_method(witness->tracker),
-				       page, region, round);
-			if (has_changed)
-				memcpy(witness->copy + at, truth + at, PAGE);
-			if (!witness->is_calm || region == SMALL) {
-				tally->changed += has_changed;
-				tally->named += named;
-			}
+			if (page % COUNT(truth) == 0)
+				read_pages(truth, region, page, MIN((long)COUNT(truth), region_pages[region] - page));
+			for (witness = witnesses; witness < end; witness++)
+				if (witness->takes_part)
+					compare(witness, region, page, truth[page % COUNT(truth)], round);
 		}
 	}
-	witness->is_calm = true;
+	for (witness = witnesses; witness < end; witness++) {
+		witness->is_calm |= witness->takes_part;
+		ooh_free_changes(witness->changes);
+		witness->changes = NULL;
+	}
 }
 
 static void begin(enum weather weather, int steps)
@@ -158,18 +176,12 @@ static void begin(enum weather weather, int steps)
 /* The writers stand still for the collection. A tracker may sit a round out. */
 static void take_turns(uint64_t *seed, enum weather weather, int round)
 {
-	struct ooh_changes *changes[COUNT(witnesses)];
-
 	begin(weather, STEPS);
 	pthread_barrier_wait(&plan->end);
 	for (int index = 0; index < witness_count; index++)
-		changes[index] = index && !draw(seed, 4) ? NULL : collect(&witnesses[index]);
-	read_arena(truth);
-	for (int index = 0; index < witness_count; index++) {
-		if (changes[index])
-			compare(&witnesses[index], changes[index], round);
-		ooh_free_changes(changes[index]);
-	}
+		if ((witnesses[index].takes_part = !index || draw(seed, 4)))
+			witnesses[index].changes = collect(&witnesses[index]);
+	compare_all(round);
 }
 
 /* The writers run on while pages are collected and copied. */
@@ -186,9 +198,7 @@ static void race(enum weather weather, int round)
 		for (int index = 0; index < witness_count; index++)
 			copy_named(&witnesses[index]);
 	}
-	read_arena(truth);
-	for (int index = 0; index < witness_count; index++)
-		compare(&witnesses[index], NULL, round);
+	compare_all(round);
 }
 
 static void make_plan(void)
@@ -214,7 +224,8 @@ static void add_witness(pid_t pid, const char *method)
 	if (!witness->tracker)
 		errx(1, "%s", ooh_error());
 	witness->copy = make_copy();
-	read_arena(witness->copy);
+	for (enum region region = 0; region < REGIONS; region++)
+		read_pages(witness->copy + region * STRIDE, region, 0, region_pages[region]);
 }
 
 int main(int count, char **words)
@@ -249,7 +260,6 @@ int main(int count, char **words)
 	pthread_barrier_wait(&plan->end);
 	sprintf(path, "/proc/%d/mem", pid);
 	memory = MUST(open(path, O_RDONLY));
-	truth = make_copy();
 	for (; optind < count; optind++) {
 		add_witness(is_other ? pid : 0, words[optind]);
 		is_spml &= !strcmp(words[optind], "spml");
@@ -259,7 +269,7 @@ int main(int count, char **words)
 		if (round % 4 == 2)
 			race(is_spml ? STORMY : ROUGH, round);
 		else
-			take_turns(&seed, round % 4 ? STORMY : CALM, round);
+			take_turns(&seed, round % 4 == 1 ? CALM : STORMY, round);
 	}
 	for (struct witness *witness = witnesses; witness < witnesses + witness_count; witness++) {
 		printf("result %s missed %ld calm %ld %ld stormy %ld %ld\n", ooh_method(witness->tracker),

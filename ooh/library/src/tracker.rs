@@ -69,9 +69,8 @@ impl Options {
             return start(method);
         }
         let (mut kind, mut causes) = (ErrorKind::Unavailable, Vec::new());
-        let layout = crate::process::Process::open(pid)?.layout(&scope)?;
-        for (method, objection) in backend::preferences(&layout) {
-            match objection.map_or_else(|| start(method), Err) {
+        for (method, objection) in backend::PREFERENCES {
+            match objection().map_or_else(|| start(method), Err) {
                 Err(error) if error.kind() != ErrorKind::Ended => {
                     if error.kind() != ErrorKind::Unavailable {
                         kind = error.kind();

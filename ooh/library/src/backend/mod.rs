@@ -27,11 +27,12 @@ pub(crate) fn open(method: Method, process: &Process) -> Result<Box<dyn Backend>
 
 /// The methods from the best to the worst, each with any reason not to use it unasked.
 ///
+/// SPML costs more for each written page than the first two, and costs every process of the guest.
 /// Userfaultfd is the slowest by far, and stalls the process whenever its tracker is stopped.
-pub(crate) fn preferences(_layout: &Layout) -> Vec<(Method, Option<Error>)> {
-    vec![
-        (Method::PagemapScan, None),
-        (Method::SoftDirty, soft_dirty::objection()),
-        (Method::Spml, None),
-    ]
-}
+pub(crate) const PREFERENCES: [(Method, Objection); 3] = [
+    (Method::PagemapScan, || None),
+    (Method::SoftDirty, soft_dirty::objection),
+    (Method::Spml, || None),
+];
+
+type Objection = fn() -> Option<Error>;

@@ -34,7 +34,7 @@ pub fn judge(output: &str, trackers: usize) -> Result<()> {
         let [missed, calm_changed, calm_named, changed, named] = figures[..] else {
             anyhow::bail!("{result}")
         };
-        let excess = |changed: f64, named: f64| 100.0 * (named - changed) / named;
+        let excess = |changed: f64, named: f64| 100.0 * (named - changed) / named.max(1.0);
         println!(
             "    {result}: {:.0}% and {:.0}% in excess",
             excess(calm_changed, calm_named),

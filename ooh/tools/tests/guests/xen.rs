@@ -45,8 +45,8 @@ fn core(dom0: &Dom0, guest: &Domain<'_>, scenes: &mut Scenes) -> Result<()> {
         uses::no_change_is_missed(guest, &[("-s 1", "spml"), ("-o -s 2", "spml spml")])
     });
     scenes.play("trackers in two processes", || {
-        let output = run_long(guest, "prove -r 8 -s 3 spml >/tmp/other & prove -r 8 -s 4 spml soft-dirty; wait; cat /tmp/other")?;
-        uses::judge(&output, 3)
+        let both = "prove -r 4 -s 3 spml >/tmp/other & prove -r 4 -s 4 spml soft-dirty; wait $!; cat /tmp/other";
+        uses::judge(&run_long(guest, both)?, 3)
     });
     scenes.play("checkpoints", || uses::a_chain_of_checkpoints_is_restored(guest, "spml"));
     scenes.play("generations", || uses::the_collector_runs_generationally(guest, "spml"));

@@ -42,7 +42,7 @@ pub(super) struct Protector {
     _claim: Claim,
 }
 
-/// The pages of its own that a process has, and those of them that are not protected.
+/// The pages of its own that a process is known to have, and those that are not protected.
 #[derive(Default)]
 struct Survey {
     own: Pages,
@@ -112,8 +112,7 @@ impl Protector {
                 let mut runs = open.within(&(area.range.start..area.range.end - spared));
                 runs.try_for_each(|run| self.descriptor.protect(&run, true))
             } else {
-                let hull = open.within(&area.range).reduce(|first, last| first.start..last.end);
-                hull.map_or(Ok(()), |hull| scan::protect(&self.pagemap, hull, &mut later))
+                scan::protect(&self.pagemap, open.within(&area.range), &mut later)
             };
             // The area has just changed. What is left open is named again.
             if let Err(errno) = outcome
