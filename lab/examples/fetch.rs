@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use exoscope_lab::xen::Release;
-use exoscope_lab::{Clamd, Kernel, QemuBuild, servers, study};
+use exoscope_lab::{Clamd, Kernel, QemuBuild, ooh, servers, study};
 
 fn fetch() -> anyhow::Result<()> {
     Kernel::ALL.into_iter().try_for_each(|kernel| kernel.fixtures().map(drop))?;
@@ -12,6 +12,7 @@ fn fetch() -> anyhow::Result<()> {
     QemuBuild::Newest.files()?;
     Kernel::V6_12.drivers()?;
     servers::files()?;
+    ooh::fetch()?;
     Clamd::files().map(drop)
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::Result;
 
@@ -83,13 +84,17 @@ pub(super) fn programs(prefix: &Path, collector: &Path) -> Result<PathBuf> {
     Ok(folder.join("bin"))
 }
 
+pub(super) fn criu_source() -> Result<PathBuf> {
+    cache::folder("criu-source", |into| Suite::open("trixie")?.unpack_source("criu", into))
+}
+
 /// A folder with Debian 13's CRIU as `criu-unpatched`, and with the patch as `criu`.
 pub(super) fn criu(prefix: &Path) -> Result<PathBuf> {
     let patch = product().join("criu/ooh.patch");
     cache::folder(&cache::name_for("criu", (BUILD_CRIU, fs::read(&patch)?)), |into| {
         eprintln!("Building CRIU in {}, which takes minutes", cache::root()?.display());
         let source = tempfile::tempdir_in(cache::root()?)?;
-        Suite::open("trixie")?.unpack_source("criu", source.path())?;
+        output(Command::new("cp").arg("-aT").arg(criu_source()?).arg(source.path()))?;
         output(script(BUILD_CRIU).arg(&patch).arg(prefix).arg(into).current_dir(&source)).map(drop)
     })
 }

@@ -20,6 +20,8 @@ pub const PREPARE_MEMORY: &str = "insmod /drivers/brd.ko rd_nr=1 rd_size=32768 &
     echo madvise >transparent_hugepage/enabled && echo 200 >ksm/sleep_millisecs && echo 1 >ksm/run && cd / && \
     ip link set lo up";
 
+const SWAP_DRIVER: &str = "brd";
+
 /// The files of such a guest, for one kernel. They go when this does.
 pub struct Kit {
     kernel: Kernel,
@@ -57,7 +59,7 @@ impl Kit {
         let mut files = Vec::from(
             ["bin", "lib", "lib64"].map(|name| self.folder.path().join("root").join(name)),
         );
-        files.push(self.kernel.drivers_named("brd")?);
+        files.push(self.kernel.drivers_named(SWAP_DRIVER)?);
         files.extend(
             (self.kernel != Kernel::V5_10).then(|| builds::modules(self.kernel)).transpose()?,
         );
@@ -69,6 +71,13 @@ impl Kit {
         let programs = vec![(self.command.clone(), "exoscope-ooh")];
         Ok(Host { programs, guest_files: self.files()?, ..Host::new(release, self.kernel, "") })
     }
+}
+
+/// Fetches all that a kit for Linux 6.12 needs, unless the cache has it.
+pub fn fetch() -> Result<()> {
+    Kernel::V6_12.drivers_named(SWAP_DRIVER)?;
+    builds::criu_source()?;
+    builds::collector().map(drop)
 }
 
 /// Starts the service with these arguments, and waits until it serves so many guests.
