@@ -1,11 +1,11 @@
 /*
- * array METHOD MIB EVERY PASSES
+ * array MIB PASSES METHOD EVERY [METHOD EVERY]...
  *
- * The array benchmark: writes one word to every EVERYth page, and collects after each pass. Prints the
- * least nanoseconds of a pass and of a collection, after one of each to warm up. The method "none"
- * tracks nothing.
+ * The array benchmark: writes one word to every EVERYth page, and collects after each pass. The method
+ * "none" tracks nothing.
  *
- * The method "reverse" prints the times of SPML's reverse mapping alone, and of reading the pagemap once.
+ * Prints a line for each method, with the least nanoseconds of a pass and of a collection. For SPML, those
+ * of its reverse mapping alone and of reading the array's pagemap once follow, and otherwise two zeros.
  */
 #include "fixture.h"
 
@@ -18,6 +18,7 @@
 
 static struct ooh_range range;
 static long pages, every;
+static char *buffer;
 
 static void pass(void)
 {
@@ -25,77 +26,104 @@ static void pass(void)
 		*(volatile long *)(range.start + page * PAGE) = page;
 }
 
-static void check(uint64_t bytes)
+static void check(const struct ooh_range *ranges, size_t count)
 {
-	if (bytes < (uint64_t)(pages + every - 1) / every * PAGE)
+	long bytes = 0;
+
+	while (count--)
+		bytes += ranges[count].end - ranges[count].start;
+	if (bytes < (pages + every - 1) / every * PAGE)
 		errx(1, "too few pages were named");
 }
 
-static void collect(struct ooh_tracker *tracker, long times[2])
+static long collect(struct ooh_tracker *tracker)
 {
 	struct ooh_changes *changes;
-	uint64_t bytes = 0;
+	long time = TIMED(changes = ooh_collect(tracker));
 
-	times[0] = TIMED(pass());
-	if (!tracker)
-		return;
-	times[1] = TIMED(changes = ooh_collect(tracker));
 	if (!changes || changes->lapse)
 		errx(1, "%s", changes ? changes->lapse : ooh_error());
-	for (size_t index = 0; index < changes->count; index++)
-		bytes += changes->ranges[index].end - changes->ranges[index].start;
-	check(bytes);
+	check(changes->ranges, changes->count);
 	ooh_free_changes(changes);
+	return time;
 }
 
-static void reverse(long times[2])
+/* A second tracker of the module's, which gets the frames that the first has fetched. */
+static int open_module(void)
 {
-	static int device, pagemap;
-	static char *buffer;
+	int device = MUST(open("/dev/ooh", O_RDWR)), memory = MUST(open("/proc/self/mem", O_RDONLY));
+
+	MUST(ioctl(device, OOH_TRACK, &memory) | close(memory));
+	return device;
+}
+
+static long reverse(int device)
+{
 	struct ooh_resolution found = { .within = { range.start, range.end } };
-	uint64_t bytes = 0;
+	long time = TIMED(MUST(ioctl(device, OOH_RESOLVE, &found) ?: ioctl(device, OOH_TAKE, &buffer)));
 
-	if (!device) {
-		int memory = MUST(open("/proc/self/mem", O_RDONLY));
+	check((void *)buffer, found.count);
+	return time;
+}
 
-		device = MUST(open("/dev/ooh", O_RDWR));
-		pagemap = MUST(open("/proc/self/pagemap", O_RDONLY));
-		buffer = map(pages / 256 + 128, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_POPULATE, -1);
-		MUST(ioctl(device, OOH_TRACK, &memory) | ioctl(device, OOH_FETCH) | ioctl(device, OOH_RESOLVE, &found));
+/* The first read pays for what Xen's emptying of the log has undone, so it is not counted. */
+static long read_pagemap(void)
+{
+	int pagemap = MUST(open("/proc/self/pagemap", O_RDONLY));
+	long time = 0;
+
+	for (int round = 0; round < 2; round++)
+		time = TIMED(MUST(pread(pagemap, buffer, pages * 8, range.start / PAGE * 8)));
+	close(pagemap);
+	return time;
+}
+
+static void measure(const char *method, int passes)
+{
+	static bool is_split;
+	bool is_spml = !strcmp(method, "spml");
+	struct ooh_tracker *tracker = NULL;
+	long least[4] = { 0 };
+	int device;
+
+	if (strcmp(method, "none") && !(tracker = ooh_start(0, method, &range, 1, 0)))
+		errx(1, "%s", ooh_error());
+	/* The first writes under the log split Xen's large pages. */
+	if (is_spml && !is_split) {
+		for (long page = 0; page < pages; page += 256)
+			*(volatile long *)(range.start + page * PAGE) = page;
+		ooh_free_changes(ooh_collect(tracker));
+		is_split = true;
 	}
-	pass();
-	MUST(ioctl(device, OOH_FETCH));
-	times[0] = TIMED(MUST(ioctl(device, OOH_RESOLVE, &found) ?: ioctl(device, OOH_TAKE, &buffer)));
-	for (struct ooh_span *span = (void *)buffer; found.count--; span++)
-		bytes += span->end - span->start;
-	check(bytes);
-	times[1] = TIMED(MUST(pread(pagemap, buffer, pages * 8, range.start / PAGE * 8)));
+	device = is_spml ? open_module() : -1;
+	for (int round = 0; round < passes; round++) {
+		long times[4] = { TIMED(pass()) };
+
+		times[1] = tracker ? collect(tracker) : 0;
+		times[2] = is_spml ? reverse(device) : 0;
+		times[3] = is_spml && round == passes - 1 ? read_pagemap() : 0;
+		for (int index = 0; index < 4; index++)
+			if (!least[index] || times[index] < least[index])
+				least[index] = times[index];
+	}
+	close(device);
+	ooh_stop(tracker);
+	printf("%ld %ld %ld %ld\n", least[0], least[1], least[2], least[3]);
 }
 
 int main(int count, char **words)
 {
-	struct ooh_tracker *tracker = NULL;
-	long least[2] = { 0, 0 };
-	bool is_reverse;
 	char *area;
 
-	if (count != 5)
-		errx(2, "usage: array METHOD MIB EVERY PASSES");
-	is_reverse = !strcmp(words[1], "reverse");
-	pages = atol(words[2]) * 256;
-	every = atol(words[3]);
+	if (count < 5 || count % 2 == 0)
+		errx(2, "usage: array MIB PASSES METHOD EVERY [METHOD EVERY]...");
+	pages = atol(words[1]) * 256;
 	area = map(pages, PROT_READ | PROT_WRITE, MAP_PRIVATE, -1);
 	range = (struct ooh_range){ (uint64_t)area, (uint64_t)area + pages * PAGE };
 	MUST(madvise(area, pages * PAGE, MADV_NOHUGEPAGE) | madvise(area, pages * PAGE, MADV_POPULATE_WRITE));
-	if (!is_reverse && strcmp(words[1], "none") && !(tracker = ooh_start(0, words[1], &range, 1, 0)))
-		errx(1, "%s", ooh_error());
-	for (int round = 0; round <= atoi(words[4]); round++) {
-		long times[2] = { 0, 0 };
-
-		is_reverse ? reverse(times) : collect(tracker, times);
-		for (int index = 0; index < 2; index++)
-			if (round < 2 || times[index] < least[index])
-				least[index] = times[index];
+	buffer = map(pages / 256 + 128, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_POPULATE, -1);
+	for (int index = 3; index < count; index += 2) {
+		every = atol(words[index + 1]);
+		measure(words[index], atoi(words[2]));
 	}
-	printf("%ld %ld\n", least[0], least[1]);
 }

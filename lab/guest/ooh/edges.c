@@ -7,12 +7,15 @@
 
 #include <errno.h>
 #include <grp.h>
+#include <linux/io_uring.h>
 #include <ooh.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -120,11 +123,101 @@ static void forks(void)
 	*page = 3;
 	collect(tracker, (void *)page);
 	collect(tracker, (void *)page);
-	/* A child keeps every descriptor open, and must not make a write wait for a handler that has gone. */
+	/* A child must not keep pages protected once their handler has gone. */
 	child_that(SIG_IGN);
 	ooh_stop(tracker);
 	*page = 4;
 	collect(start(0), (void *)page);
+}
+
+/* Linux ends the registration of the whole area when a piece rejoins it. */
+static void rejoins(void)
+{
+	char *area = map(32, READ_WRITE, MAP_PRIVATE, -1), *away = map(8, PROT_NONE, MAP_PRIVATE, -1);
+	struct ooh_tracker *tracker;
+
+	memset(area, 1, 32 * PAGE);
+	tracker = start(0);
+	MUST(mremap(area + 8 * PAGE, 8 * PAGE, 8 * PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, away));
+	collect(tracker, away);
+	MUST(mremap(away, 8 * PAGE, 8 * PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, area + 8 * PAGE));
+	for (int round = 0; round < 2; round++) {
+		++*(volatile char *)area;
+		collect(tracker, area);
+	}
+}
+
+static void grows(void)
+{
+	char *area = map(32, READ_WRITE, MAP_PRIVATE, -1);
+	struct ooh_range part = { (uint64_t)area + PAGE, (uint64_t)area + 2 * PAGE };
+
+	puts(ooh_start(0, method, &part, 1, 0) && mremap(area, 32 * PAGE, 64 * PAGE, MREMAP_MAYMOVE) != MAP_FAILED ?
+		     "grown" : strerrorname_np(errno));
+}
+
+/* The kernel reads into a buffer of io_uring's through a mapping of its own. */
+static void pins(void)
+{
+	struct iovec buffer = { map(8, READ_WRITE, MAP_PRIVATE, -1), PAGE };
+	struct io_uring_params ring = { 0 };
+	int uring = MUST(syscall(SYS_io_uring_setup, 1, &ring));
+	struct io_uring_sqe *request = MUST(mmap(NULL, PAGE, READ_WRITE, MAP_SHARED, uring, IORING_OFF_SQES));
+	char *queue = MUST(mmap(NULL, PAGE, READ_WRITE, MAP_SHARED, uring, IORING_OFF_SQ_RING));
+	struct ooh_tracker *tracker = start(0);
+
+	MUST(syscall(SYS_io_uring_register, uring, IORING_REGISTER_BUFFERS, &buffer, 1));
+	ooh_free_changes(ooh_collect(tracker));
+	*request = (struct io_uring_sqe){ .opcode = IORING_OP_READ_FIXED, .fd = MUST(open("/init", O_RDONLY)),
+					  .addr = (uint64_t)buffer.iov_base, .len = 2 };
+	++*(unsigned *)(queue + ring.sq_off.tail);
+	MUST(syscall(SYS_io_uring_enter, uring, 1, 1, IORING_ENTER_GETEVENTS, NULL, 0));
+	printf("%s ", (char *)buffer.iov_base);
+	collect(tracker, buffer.iov_base);
+}
+
+static void crowds(void)
+{
+	int memory = MUST(open("/proc/self/mem", O_RDONLY)), count = 0;
+
+	while (!ioctl(MUST(open("/dev/ooh", O_RDWR)), OOH_TRACK, &memory))
+		count++;
+	printf("%d, then %s\n", count, strerrorname_np(errno));
+}
+
+static int folder(int number)
+{
+	char path[40];
+
+	sprintf(path, "/tmp/marks-%d-%d", getpid(), number);
+	mkdir(path, 0700);
+	return MUST(open(path, O_RDONLY));
+}
+
+static void checkpoint(pid_t pid, int parent, int own, bool is_told)
+{
+	struct ooh_changes *changes = ooh_checkpoint(pid, parent ? folder(parent) : -1, folder(own));
+
+	if (!changes)
+		say_failure();
+	else if (is_told)
+		printf("%s, %s\n", ooh_changed(changes, 0) ? "all" : "some", changes->lapse ?: "complete");
+}
+
+static void loses_marks(void)
+{
+	pid_t child = child_that(SIG_IGN);
+	char forget[40];
+
+	MUST(ooh_prepare(child));
+	checkpoint(child, 0, 1, true);
+	for (int own = 2; own <= 18; own++)
+		checkpoint(child, 1, own, own >= 17);
+	checkpoint(child, 99, 19, true);
+	sprintf(forget, "exoscope-ooh forget %d", child);
+	MUST(system(forget));
+	checkpoint(child, 19, 20, true);
+	checkpoint(child, 20, 21, true);
 }
 
 static void competes(void)
@@ -253,7 +346,8 @@ int main(int count, char **words)
 	} scenes[] = {
 		SCENE(exits), SCENE(execs), SCENE(forks), SCENE(competes), SCENE(is_debugged), SCENE(pries),
 		SCENE(pries_at_the_device), SCENE(is_unprivileged), SCENE(overflows), SCENE(is_vast),
-		SCENE(floods), SCENE(has_bad_arguments),
+		SCENE(floods), SCENE(rejoins), SCENE(grows), SCENE(pins), SCENE(crowds), SCENE(loses_marks),
+		SCENE(has_bad_arguments),
 	};
 
 	setlinebuf(stdout);

@@ -25,6 +25,8 @@ pub enum Lapse {
     LogRestarted,
     /// A thread could not be stopped, as when a debugger has it.
     NotStopped,
+    /// The process has pinned pages, as for io_uring or RDMA, and protection does not stop writes to those.
+    Pinned,
     /// An earlier collection failed midway.
     EarlierFailure,
 }
@@ -65,6 +67,7 @@ impl fmt::Display for Lapse {
             Self::LogTaken => "the host needs its log, as for a migration",
             Self::LogRestarted => "the host's log was restarted",
             Self::NotStopped => "a thread could not be stopped",
+            Self::Pinned => "the process has pinned pages",
             Self::EarlierFailure => "an earlier collection failed",
         })
     }

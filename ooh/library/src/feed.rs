@@ -8,12 +8,14 @@ use rustix::process::{Pid, getpid};
 
 use crate::backend::{self, Backend};
 use crate::error::{Error, ErrorKind, Result};
+use crate::forks::PerProcess;
 use crate::layout::Layout;
 use crate::pages::Pages;
 use crate::process::Process;
 use crate::{Changes, Lapse, Method};
 
-static FEEDS: Mutex<Vec<Arc<Feed>>> = Mutex::new(Vec::new());
+/// In the child of a fork, the parent's list keeps its back ends from ever being dropped.
+static FEEDS: PerProcess<Mutex<Vec<Arc<Feed>>>> = PerProcess::new();
 
 /// One tracker's place at a feed.
 pub(crate) struct Subscription {
@@ -52,7 +54,7 @@ struct Account {
 impl Subscription {
     pub fn start(tracked: Pid, method: Method, scope: Pages, is_held: bool) -> Result<Self> {
         let key = Key { tracker: getpid(), tracked, method };
-        let mut feeds = lock(&FEEDS);
+        let mut feeds = lock(FEEDS.get());
         feeds.retain(|feed| feed.key != key || lock(&feed.state).is_alive());
         if !feeds.iter().any(|feed| feed.key == key) {
             let process = Process::open(tracked)?;
@@ -65,9 +67,9 @@ impl Subscription {
         drop(feeds);
         let mut subscription = Self { feed, seat, is_held };
         match subscription.collect()?.lapse {
-            Some(lapse @ (Lapse::NotStopped | Lapse::NoService | Lapse::LogTaken)) => {
-                Err(Error::unavailable(lapse.to_string()))
-            }
+            Some(
+                lapse @ (Lapse::NotStopped | Lapse::NoService | Lapse::LogTaken | Lapse::Pinned),
+            ) => Err(Error::unavailable(lapse.to_string())),
             _ => Ok(subscription),
         }
     }
@@ -82,7 +84,9 @@ impl Subscription {
             return Err(Error::new(ErrorKind::Invalid, message));
         }
         let mut state = lock(&self.feed.state);
-        let outcome = state.poll(self.is_held);
+        // One tracker's promise says nothing of the memory that another follows.
+        let is_held = self.is_held && state.accounts().count() == 1;
+        let outcome = state.poll(is_held);
         if outcome.is_err() && state.is_alive() {
             state.accounts().for_each(|own| own.pending.lapse = Some(Lapse::EarlierFailure));
         }
@@ -98,10 +102,9 @@ impl Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         if self.feed.key.tracker != getpid() {
-            // It must never end the parent's back end.
-            return mem::forget(self.feed.clone());
+            return;
         }
-        let (mut feeds, mut state) = (lock(&FEEDS), lock(&self.feed.state));
+        let (mut feeds, mut state) = (lock(FEEDS.get()), lock(&self.feed.state));
         state.seats[self.seat] = None;
         if state.accounts().next().is_none() {
             state.backend = None;

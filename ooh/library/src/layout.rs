@@ -10,6 +10,8 @@ pub(crate) const HUGE_PAGE: u64 = 2 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Area {
     pub range: Range<u64>,
+    /// All of the mapping.
+    pub whole: Range<u64>,
     pub backing: Backing,
     /// Whether it may be of hugetlbfs, which `maps` does not say.
     pub may_be_huge: bool,
@@ -51,7 +53,7 @@ impl Layout {
             areas.extend(scope.within(&fresh).map(|range| Area {
                 is_guarded: whole.range.start == guard_end && range.end == whole.range.end,
                 range,
-                ..whole
+                ..whole.clone()
             }));
         }
         Some(Self(areas))
@@ -71,7 +73,7 @@ impl Layout {
         while let ([a, our_rest @ ..], [b, their_rest @ ..]) = (ours, theirs) {
             let range = a.range.start.max(b.range.start)..a.range.end.min(b.range.end);
             if !range.is_empty() && a.backing == b.backing && a.backing != Backing::Shared {
-                common.push(Area { range, ..*a });
+                common.push(Area { range, ..a.clone() });
             }
             if a.range.end < b.range.end { ours = our_rest } else { theirs = their_rest }
         }
@@ -101,7 +103,10 @@ fn parse_line(line: &[u8]) -> Option<(Area, bool)> {
     // These hold the kernel's clock and code, and nothing of the process.
     let is_kernels = name.starts_with(b"[vvar") || name == b"[vsyscall]";
     let is_accessible = !rights.starts_with(b"---") && !is_kernels;
-    Some((Area { range, backing, may_be_huge, is_guarded: false }, is_accessible))
+    Some((
+        Area { whole: range.clone(), range, backing, may_be_huge, is_guarded: false },
+        is_accessible,
+    ))
 }
 
 #[cfg(test)]

@@ -22,6 +22,7 @@ mod backend;
 mod changes;
 mod error;
 mod feed;
+mod forks;
 mod helper;
 mod layout;
 mod method;

@@ -8,6 +8,7 @@ use rustix::io::{self, Errno};
 use rustix::process::{Pid, getpid};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::forks::ParentOnly;
 use crate::layout::Layout;
 use crate::pages::Pages;
 
@@ -21,7 +22,7 @@ pub(crate) struct Process {
 }
 
 /// The sole use of a method on a process, among all that use this library.
-pub(crate) struct Claim(OwnedFd);
+pub(crate) struct Claim(ParentOnly);
 
 impl Process {
     pub fn open(pid: Pid) -> Result<Self> {
@@ -47,11 +48,8 @@ impl Process {
         open_in(&self.folder, self.pid, name, access)
     }
 
-    /// The number on one line of its `status`.
     pub fn status(&self, key: &str) -> Result<Option<i32>> {
-        let status = read_all(&self.file("status", OFlags::RDONLY)?)?;
-        let text = String::from_utf8_lossy(&status);
-        Ok(text.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok()))
+        number_in(&self.file("status", OFlags::RDONLY)?, key)
     }
 
     pub fn maps(&self) -> Result<Vec<u8>> {
@@ -66,7 +64,7 @@ impl Process {
 
     /// Locks one of its files, which stands for a method.
     pub fn claim(&self, name: &str) -> Result<Claim> {
-        let file = self.file(name, OFlags::RDONLY)?;
+        let file = ParentOnly::new(self.file(name, OFlags::RDONLY)?);
         match fs::flock(&file, FlockOperation::NonBlockingLockExclusive) {
             Ok(()) => Ok(Claim(file)),
             Err(Errno::WOULDBLOCK) => {
@@ -79,7 +77,7 @@ impl Process {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        // The child of a fork would otherwise keep the lock.
+        // A child that is being spawned would otherwise keep the lock for a moment.
         let _ = fs::flock(&self.0, FlockOperation::Unlock);
     }
 }
@@ -89,6 +87,15 @@ fn open_in(folder: &OwnedFd, pid: Pid, name: &str, access: OFlags) -> Result<Own
         Errno::NOENT if fs::statat(folder, "stat", fs::AtFlags::empty()).is_err() => Error::ended(),
         _ => Error::of(&format!("open /proc/{pid}/{name}"))(errno),
     })
+}
+
+/// The number on one line of a `status`.
+pub(crate) fn number_in(status: &OwnedFd, key: &str) -> Result<Option<i32>> {
+    let status = read_all(status)?;
+    let text = String::from_utf8_lossy(&status);
+    Ok(text
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok()))
 }
 
 fn read_all(file: &OwnedFd) -> Result<Vec<u8>> {

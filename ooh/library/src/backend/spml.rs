@@ -1,7 +1,7 @@
 //! Xen's log of dirty frames, which the module turns into addresses. `module/uapi.h` has the interface.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
@@ -9,6 +9,7 @@ use rustix::ioctl::{NoArg, Opcode, Updater, ioctl, opcode};
 
 use super::Backend;
 use crate::error::{Error, Result};
+use crate::forks::ParentOnly;
 use crate::layout::Layout;
 use crate::pages::Pages;
 use crate::process::Process;
@@ -30,7 +31,7 @@ struct Resolution {
     lapse: u64,
 }
 
-pub(super) struct Spml(OwnedFd);
+pub(super) struct Spml(ParentOnly);
 
 impl Spml {
     pub fn open(process: &Process) -> Result<Self> {
@@ -43,7 +44,7 @@ impl Spml {
         let memory = process.file("mem", OFlags::RDONLY)?;
         // SAFETY: the request reads one descriptor.
         let tracked = unsafe { ioctl(&device, Updater::<TRACK, _>::new(&mut memory.as_raw_fd())) };
-        tracked.map(|()| Self(device)).map_err(|errno| match errno {
+        tracked.map(|()| Self(ParentOnly::new(device))).map_err(|errno| match errno {
             Errno::USERS => {
                 Error::unavailable("this user has as many trackers as the module allows")
             }

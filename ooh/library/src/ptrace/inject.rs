@@ -15,6 +15,8 @@ use crate::helper::Helper;
 use crate::process::Process;
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
+/// Its answer starts with the mode. If that is not zero, a system call raises a signal.
+const GET_SYSCALL_DISPATCH: u32 = 0x4211;
 const CODE_SEGMENT_OF_64_BITS: u64 = 0x33;
 
 /// Runs a system call of one argument in the process. The inner error is that call's.
@@ -43,7 +45,9 @@ pub(crate) fn descriptor_from(
         ours.map(Ok)
     };
     as_tracer(&mut helper, process.pid, false, job).map_err(|errno| match errno {
-        Errno::NOEXEC => Error::unavailable("the process runs 32-bit code"),
+        Errno::NOEXEC => {
+            Error::unavailable("the process runs 32-bit code, or catches its own system calls")
+        }
         Errno::PERM if process.status("TracerPid:").is_ok_and(|pid| pid != Some(0)) => {
             Error::unavailable("the process is being traced, as by a debugger")
         }
@@ -94,7 +98,8 @@ fn call(thread: Tracee, instruction: u64, number: c_long, argument: u64) -> io::
 /// Runs one system call with other registers, and puts everything back.
 fn detour(thread: Tracee, change: impl Fn(&Registers) -> Registers) -> io::Result<Option<i32>> {
     let own: Registers = thread.ask(libc::PTRACE_GETREGS, 0)?;
-    if own.cs != CODE_SEGMENT_OF_64_BITS {
+    let dispatch = thread.ask::<[u64; 4]>(GET_SYSCALL_DISPATCH, 32).unwrap_or_default();
+    if own.cs != CODE_SEGMENT_OF_64_BITS || dispatch[0] != 0 {
         return Err(Errno::NOEXEC);
     }
     let section = restartable_section(thread);

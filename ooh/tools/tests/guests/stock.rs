@@ -29,12 +29,41 @@ fn every_stock_method_on_6_12() -> Result<()> {
     });
     scenes.play("no change is missed", || {
         let runs = [
-            ("-s 1", "soft-dirty userfaultfd soft-dirty"),
-            ("-s 2", "pagemap-scan pagemap-scan"),
-            ("-o -s 3", "userfaultfd soft-dirty"),
-            ("-o -s 4", "soft-dirty pagemap-scan"),
+            ("-s 1 -r 6", "soft-dirty userfaultfd soft-dirty"),
+            ("-s 2 -r 6", "pagemap-scan pagemap-scan"),
+            ("-o -s 3 -r 6", "userfaultfd soft-dirty"),
+            ("-o -s 4 -r 6", "soft-dirty pagemap-scan"),
         ];
         uses::no_change_is_missed(guest, &runs)
+    });
+    scenes.play("bad arguments", || {
+        let answers = guest.run("edges has_bad_arguments")?;
+        let causes = [
+            "EINVAL: -1 is no process id",
+            "ESRCH: there is no process",
+            r#"EINVAL: "pml\u{1b}" is no method"#,
+            "EINVAL: the ranges are NULL",
+            "EINVAL: the range 0x2000..0x1000 is empty",
+            "EINVAL: the flags 0x6",
+            "EINVAL: the tracker is NULL",
+        ];
+        assert!(
+            answers.lines().count() == causes.len()
+                && answers.lines().zip(causes).all(|(line, cause)| line.starts_with(cause)),
+            "{answers}"
+        );
+        Ok(())
+    });
+    scenes.play("a checkpoint whose parent is unknown is a full one", || {
+        let (none, stale) = (
+            "all, no parent has a mark",
+            "all, the parent's mark is too old, or another tracker's",
+        );
+        assert_eq!(
+            guest.run("edges loses_marks")?,
+            [none, "some, complete", stale, none, stale, "some, complete"].join("\n")
+        );
+        Ok(())
     });
     scenes.play("a miss would be seen", || {
         let output = uses::run_long(guest, "! prove -b -r 4 pagemap-scan")?;

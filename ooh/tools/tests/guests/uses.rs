@@ -78,6 +78,10 @@ pub fn odd_processes_get_errors_or_answers(guest: &Shell, method: &str) -> Resul
         if method == "spml" { "complete" } else { "EBUSY: another process tracks it in this way" };
     let debugged =
         if method == "soft-dirty" { "a thread could not be stopped" } else { "complete" };
+    let pinned = match method {
+        "spml" | "soft-dirty" => "#! named, complete",
+        _ => "#! named, the process has pinned pages",
+    };
     let vast = match method {
         "spml" | "pagemap-scan" => "named, complete",
         _ => {
@@ -99,6 +103,9 @@ pub fn odd_processes_get_errors_or_answers(guest: &Shell, method: &str) -> Resul
                 "{INHERITED}\nnamed, complete\nnamed, complete\nclean, complete\nclean, complete"
             ),
         ),
+        ("rejoins", "named, complete\nnamed, complete\nnamed, complete"),
+        ("grows", "grown"),
+        ("pins", pinned),
         ("competes", rival),
         ("is_debugged", debugged),
         ("is_vast", vast),

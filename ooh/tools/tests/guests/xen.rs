@@ -133,32 +133,23 @@ fn a_guest_that_breaks_the_protocol_harms_nothing(dom0: &Dom0, guest: &Domain<'_
     }
     // Neither an answer that is never read nor a wild index keeps the service from ending.
     say("deaf")?;
-    say("index")?;
+    while !is_logging(dom0, guest)? {}
     service.signal("TERM")?;
     expect(&lines, "@@exit 0")?;
     assert!(!is_logging(dom0, guest)?);
+    let (service, lines) = serve(dom0, guest.name(), 1)?;
+    say("index")?;
+    service.signal("TERM")?;
+    expect(&lines, "@@exit 0")?;
     guest.run(&format!("rmmod lab_babble && {LOAD}")).map(drop)
 }
 
+/// Under QEMU each fault of a guest of Xen's takes half a millisecond, so most scenes are slow tests.
 #[test]
-fn spml_on_xen_4_17() -> Result<()> {
+fn spml_misses_no_change_and_serves_the_collector() -> Result<()> {
     let kit = Kit::new(COMMAND, Kernel::V6_12)?;
     let (dom0, mut scenes) = (&kit.host(Release::V4_17)?.boot()?, Scenes::default());
-    let mut guest = create(dom0, &Config::new(GuestType::Pvh, Kernel::V6_12))?;
-    core(dom0, &guest, &mut scenes)?;
-    scenes.play("odd processes", || {
-        let _service = serve(dom0, guest.name(), 1)?;
-        uses::odd_processes_get_errors_or_answers(&guest, "spml")?;
-        assert_eq!(guest.run("edges overflows spml")?, "named, a log overflowed\nclean, complete");
-        assert_eq!(guest.run("edges pries_at_the_device")?, "EBADF\nEBADF\nEBADF\ntracks\nEBADF");
-        Ok(())
-    });
-    scenes.play("a dead service", || a_dead_service_makes_all_dirty(dom0, &guest));
-    scenes.play("the list and the rate", || {
-        only_listed_guests_are_served_and_at_their_rate(dom0, &guest)
-    });
-    scenes
-        .play("a broken protocol", || a_guest_that_breaks_the_protocol_harms_nothing(dom0, &guest));
+    let guest = &create(dom0, &Config::new(GuestType::Pvh, Kernel::V6_12))?;
     scenes.play("an unannounced migration", || {
         dom0.run("ln -s /usr/lib/xen/bin/xl /bin/toolstack")?;
         a_migration_takes_the_log(dom0, &mut guest, "toolstack")

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use linux_raw_sys::general::{
     UFFD_FEATURE_MINOR_HUGETLBFS, UFFD_FEATURE_PAGEFAULT_FLAG_WP, UFFD_FEATURE_WP_ASYNC,
@@ -10,14 +10,14 @@ use linux_raw_sys::general::{
     uffdio_writeprotect,
 };
 use linux_raw_sys::ioctl::{
-    UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE,
-    UFFDIO_WRITEPROTECT,
+    UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER, UFFDIO_WAKE, UFFDIO_WRITEPROTECT,
 };
 use rustix::io::{self, Errno};
 use rustix::ioctl::{Opcode, Updater, ioctl};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::forks::ParentOnly;
 use crate::process::Process;
 use crate::ptrace::descriptor_from;
 
@@ -31,7 +31,7 @@ pub(super) enum Mode {
     Asynchronous,
 }
 
-pub(super) struct Descriptor(pub OwnedFd);
+pub(super) struct Descriptor(pub ParentOnly);
 
 impl Descriptor {
     pub fn open(process: &Process, mode: Mode) -> Result<Self> {
@@ -59,8 +59,10 @@ impl Descriptor {
             Mode::Asynchronous => (UFFD_FEATURE_WP_ASYNC, "6.7"),
         };
         let mut api = uffdio_api { api: API, features: features.into(), ioctls: 0 };
-        let descriptor =
-            made.map(Self).and_then(|own| own.request::<UFFDIO_API, _>(&mut api).map(|()| own));
+        let descriptor = made
+            .map(ParentOnly::new)
+            .map(Self)
+            .and_then(|own| own.request::<UFFDIO_API, _>(&mut api).map(|()| own));
         descriptor.map_err(|errno| match errno {
             Errno::NOSYS | Errno::INVAL => {
                 Error::unavailable(format!("it takes Linux {release} or later, with userfaultfd"))
@@ -73,13 +75,18 @@ impl Descriptor {
         })
     }
 
+    /// No page is protected afterwards. One that `mremap` took out of a registration may have kept the mark
+    /// of protection, though it can be written.
     pub fn register(&self, range: &Range<u64>) -> io::Result<()> {
         let mut request = uffdio_register { range: span(range), mode: REGISTER_MODE_WP, ioctls: 0 };
-        self.request::<UFFDIO_REGISTER, _>(&mut request)
+        self.request::<UFFDIO_REGISTER, _>(&mut request)?;
+        self.protect(range, false)
     }
 
-    pub fn unregister(&self, range: &Range<u64>) {
-        let _ = self.request::<UFFDIO_UNREGISTER, _>(&mut span(range));
+    /// Ends all protection, by putting another file in its place.
+    pub fn give_up(&self, other: &OwnedFd) {
+        // SAFETY: the number stays open, and its owner's.
+        unsafe { libc::dup3(other.as_raw_fd(), self.0.as_fd().as_raw_fd(), libc::O_CLOEXEC) };
     }
 
     /// No request asks this. But this one finds the registration before it refuses anonymous memory.

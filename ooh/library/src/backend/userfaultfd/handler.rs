@@ -52,7 +52,8 @@ fn answer(descriptor: &Descriptor, stop: &OwnedFd) {
         let mut files =
             [PollFd::new(&descriptor.0, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
         if poll(&mut files, None).is_ok() && !files[1].revents().is_empty() {
-            return;
+            // The thread that waits for this one may write before it closes the descriptor.
+            return descriptor.give_up(stop);
         }
         let length = io::read(&descriptor.0, &mut messages).unwrap_or(0);
         for message in messages[..length].as_chunks::<MESSAGE>().0 {

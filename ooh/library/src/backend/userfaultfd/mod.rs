@@ -24,8 +24,8 @@ use super::pagemap::{self, BLOCK_PAGES, PROTECTED, is_own};
 use crate::error::{Error, Result};
 use crate::layout::{Area, Backing, Layout};
 use crate::pages::Pages;
-use crate::process::{Claim, Process};
-use crate::{Changes, PAGE_SIZE};
+use crate::process::{Claim, Process, number_in};
+use crate::{Changes, Lapse, PAGE_SIZE};
 
 /// The top of a thread's stack, where the C library keeps its id. The kernel clears that for whoever
 /// joins the thread, at a point where it no longer waits for a handler.
@@ -34,6 +34,8 @@ const THREAD_BLOCK: u64 = 2 * PAGE_SIZE;
 pub(super) struct Protector {
     descriptor: Arc<Descriptor>,
     pagemap: OwnedFd,
+    status: OwnedFd,
+    has_pins: bool,
     /// Without one, the kernel lifts the protection by itself.
     handler: Option<Handler>,
     registered: Pages,
@@ -66,6 +68,8 @@ impl Protector {
         Ok(Self {
             descriptor: Arc::new(Descriptor::open(process, mode)?),
             pagemap,
+            status: process.file("status", OFlags::RDONLY)?,
+            has_pins: false,
             handler: None,
             registered: Pages::default(),
             own: Pages::default(),
@@ -73,21 +77,21 @@ impl Protector {
         })
     }
 
-    /// Registers every anonymous area that it can. Returns those that had stayed registered: `mremap`
-    /// ends a registration, but may leave its pages looking protected.
+    /// Registers every anonymous mapping that it can, and returns the pages of those that had stayed so.
+    ///
+    /// To register a part would split the mapping, which the process could then no longer `mremap`.
     fn register(&mut self, layout: &Layout) -> Pages {
         let (mut kept, mut registered) = (Pages::default(), Pages::default());
-        for Area { range, .. } in layout.0.iter().filter(|area| area.backing == Backing::Zeros) {
-            let is_known = self.registered.within(range).next().is_some();
-            if is_known && self.descriptor.is_registered(range) {
-                kept.push(range.clone());
-            } else if self.descriptor.register(range).is_err() {
+        for areas in layout.0.chunk_by(|a, b| a.whole == b.whole) {
+            let Area { whole, backing: Backing::Zeros, .. } = &areas[0] else { continue };
+            let is_known = self.registered.within(whole).next().is_some();
+            if is_known && self.descriptor.is_registered(whole) {
+                areas.iter().for_each(|area| kept.push(area.range.clone()));
+            } else if self.descriptor.register(whole).is_err() {
                 continue;
             }
-            registered.push(range.clone());
+            areas.iter().for_each(|area| registered.push(area.range.clone()));
         }
-        let unwatched = self.registered.without(&layout.pages());
-        unwatched.ranges().iter().for_each(|range| self.descriptor.unregister(range));
         self.registered = registered;
         kept
     }
@@ -139,13 +143,8 @@ impl Backend for Protector {
         let own = own.union(&later);
         let pages = own.union(&self.own).without(&clean);
         self.own = own;
-        Ok(Changes { pages, lapse: None })
-    }
-}
-
-impl Drop for Protector {
-    fn drop(&mut self) {
-        // The child of a fork keeps the descriptor open, and nobody would answer its faults.
-        self.registered.ranges().iter().for_each(|range| self.descriptor.unregister(range));
+        let has_pins = number_in(&self.status, "VmPin:")?.is_some_and(|size| size > 0);
+        let had_pins = std::mem::replace(&mut self.has_pins, has_pins);
+        Ok(Changes { pages, lapse: (has_pins || had_pins).then_some(Lapse::Pinned) })
     }
 }

@@ -13,8 +13,10 @@ use exoscope_sources::{DirtyLog, LogReading};
 
 use super::protocol::Answer;
 
-/// A migration would fail if the log were switched on between its own two steps.
+/// How long another's log is left alone. A migration would fail if the log were switched on between its own
+/// two steps, or if it found Xen busy with a reading.
 const COURTESY: Duration = Duration::from_secs(1);
+const OVERFLOWED: &str = "Xen had no memory for the log; restart the service with --reclaim";
 const IN_USE: &str = "another program has the log, or the guest has a PCI device of the host's";
 
 /// What is needed of [`DirtyLog`], so that a test can come between any two calls.
@@ -48,22 +50,27 @@ pub struct Lease<L> {
     canary: u64,
     /// Whether the guest has been told of every write since its last answer.
     is_unbroken: bool,
-    not_before: Option<Instant>,
+    /// Why the log could last not be had, and when.
+    refusal: Option<(String, Instant)>,
 }
 
 impl<L: Log> Lease<L> {
     pub fn new(log: L, canary: u64) -> Self {
-        Self { log, canary, is_unbroken: false, not_before: None }
+        Self { log, canary, is_unbroken: false, refusal: None }
     }
 
     pub fn fetch(&mut self, now: Instant) -> Answer {
+        if let Some((excuse, _)) = self.refusal.as_ref().filter(|(_, time)| now < *time + COURTESY)
+        {
+            return Answer::Taken(excuse.clone());
+        }
         let was_unbroken = std::mem::take(&mut self.is_unbroken);
-        match self.take_frames(was_unbroken, now) {
+        match self.take_frames(was_unbroken) {
             Ok(frames) => {
                 self.is_unbroken = true;
                 frames.filter(|_| was_unbroken).map_or(Answer::Restarted, Answer::Frames)
             }
-            Err(error) => Answer::Taken(error.to_string()),
+            Err(error) => Answer::Taken(self.refusal.insert((error.to_string(), now)).0.clone()),
         }
     }
 
@@ -81,43 +88,39 @@ impl<L: Log> Lease<L> {
 
     fn is_ours(&mut self) -> io::Result<bool> {
         let canary = self.canary;
-        self.log.read(false).map(|reading| words_if_ours(&reading, canary).is_some())
+        self.log.read(false).map(|reading| words_if_ours(&reading, canary, 0).is_some())
     }
 
     /// Gives none if the log has only just been switched on.
-    fn take_frames(&mut self, was_ours: bool, now: Instant) -> io::Result<Option<Vec<[u64; 2]>>> {
-        match self.is_ours() {
-            Ok(true) => return self.empty().map(Some),
-            Ok(false) if was_ours => self.not_before = Some(now + COURTESY),
-            Ok(false) => {}
-            // Xen had no memory for the log. Until it is off, it is of no use to a migration either.
-            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => self.log.switch(false)?,
-            Err(error) => return Err(error),
-        }
-        if self.not_before.is_some_and(|time| now < time) {
-            return Err(io::Error::other(IN_USE));
+    fn take_frames(&mut self, was_ours: bool) -> io::Result<Option<Vec<[u64; 2]>>> {
+        // A log for which Xen had no memory cannot be read, and so cannot be known as the service's.
+        let reading = self.log.read(false).map_err(|error| match error.kind() {
+            io::ErrorKind::OutOfMemory => io::Error::other(OVERFLOWED),
+            _ => error,
+        })?;
+        let stale_count = reading.count;
+        if words_if_ours(&reading, self.canary, 0).is_some() {
+            return self.empty(0).map(Some);
         } else if self.log.has_views() {
             return Err(io::Error::other(
                 "the guest has altp2m views, with which a log would crash it",
             ));
+        } else if was_ours || self.log.switch(true).is_err() {
+            return Err(io::Error::other(IN_USE));
         }
-        self.log.switch(true).map_err(|_| io::Error::other(IN_USE))?;
-        let started = self
-            .log
-            .read(true)
-            .map(drop)
-            .and_then(|()| self.log.mark(self.canary..self.canary + 1));
-        started.inspect_err(|_| drop(self.log.switch(false))).map(|()| None)
+        self.log.mark(self.canary..self.canary + 1)?;
+        self.empty(stale_count).map(|_| None)
     }
 
-    fn empty(&mut self) -> io::Result<Vec<[u64; 2]>> {
+    fn empty(&mut self, stale_count: u64) -> io::Result<Vec<[u64; 2]>> {
         let reading = self.log.read(true)?;
-        if let Some(words) = words_if_ours(&reading, self.canary) {
+        if let Some(words) = words_if_ours(&reading, self.canary, stale_count) {
             self.log.mark(self.canary..self.canary + 1)?;
             return Ok(words);
         }
-        // It changed hands just now, and its owner gets its bits back.
+        // It changed hands just now, and its owner gets its bits back, but for a canary that it never set.
         for [index, mut bits] in used_words(reading.words) {
+            bits &= !(u64::from(index == self.canary / 64) << (self.canary % 64));
             while bits != 0 {
                 let skipped = bits.trailing_zeros();
                 let end = skipped + (bits >> skipped).trailing_ones();
@@ -129,11 +132,11 @@ impl<L: Log> Lease<L> {
     }
 }
 
-fn words_if_ours(reading: &LogReading<'_>, canary: u64) -> Option<Vec<[u64; 2]>> {
+fn words_if_ours(reading: &LogReading<'_>, canary: u64, stale_count: u64) -> Option<Vec<[u64; 2]>> {
     reading.words.get(canary as usize / 64).filter(|&word| word >> (canary % 64) & 1 == 1)?;
     let words = used_words(reading.words);
     let count: u64 = words.iter().map(|[_, bits]| u64::from(bits.count_ones())).sum();
-    (count == reading.count).then_some(words)
+    (stale_count + count == reading.count).then_some(words)
 }
 
 /// Most of the bitmap is zeros, so it is first looked at in long strides.

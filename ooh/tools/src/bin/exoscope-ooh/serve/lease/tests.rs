@@ -79,9 +79,12 @@ fn running(now: Instant) -> Lease<Faulty> {
 
 #[test]
 fn a_migration_keeps_its_bits_between_whichever_calls_of_a_fetch_it_begins() {
-    for calls in 0..4 {
+    for (is_running, calls) in
+        (0..4).map(|calls| (true, calls)).chain((2..6).map(|calls| (false, calls)))
+    {
         let now = Instant::now();
-        let mut lease = running(now);
+        let mut lease =
+            if is_running { running(now) } else { Lease::new(Faulty::default(), CANARY) };
         lease.log.calls_until_migration.set(Some(calls));
         lease.fetch(now);
         for later in [now, now + 5 * COURTESY] {
@@ -108,10 +111,14 @@ fn a_log_that_was_switched_off_is_left_off_for_a_moment() {
 }
 
 #[test]
-fn a_log_that_overflows_is_restarted() {
+fn a_log_that_overflows_makes_all_dirty_and_stays_as_it_is_for_a_migration_to_fail_on() {
     let now = Instant::now();
     let mut lease = running(now);
     lease.log.has_overflowed.set(true);
-    assert_eq!(lease.fetch(now), Answer::Restarted);
-    assert!(matches!(lease.fetch(now), Answer::Frames(_)));
+    for later in [now, now + COURTESY] {
+        assert_eq!(lease.fetch(later), Answer::Taken(OVERFLOWED.into()));
+    }
+    assert!(lease.log.has_overflowed.get());
+    lease.log.switch(false).unwrap();
+    assert_eq!(lease.fetch(now + 2 * COURTESY), Answer::Restarted);
 }
