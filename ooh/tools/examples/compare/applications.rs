@@ -31,6 +31,8 @@ pub fn checkpoints(rig: &Rig, dom0: &Dom0) -> Result<String> {
             "CRIU: % that the program is slowed between checkpoints",
         ],
     );
+    // A guest's first checkpoints take longer.
+    served.guest.run("for round in 1 2; do checkpoints criu trees gcbench 100 4 4; done")?;
     for Application { name, program, arguments } in rig.sizes.applications() {
         eprintln!("criu: {name}");
         let run = |criu: &str, method: &str| {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use exoscope_lab::xen::{Dom0, Processor};
 
-use crate::rig::{METHODS, Rig, numbers};
+use crate::rig::{METHODS, Rig, parse};
 use crate::table::Table;
 
 const GUEST_MIB: u64 = 1200;
@@ -27,32 +27,40 @@ pub fn measure(rig: &Rig, dom0: &Dom0) -> Result<String> {
     let (mut tracked, mut tracker) =
         (table("Array, the tracked program"), table("Array, the tracker"));
     let mut reverse = table("SPML's reverse mapping, beside one read of the pagemap");
-    let passes = if rig.processor == Processor::Intel { 1 } else { 3 };
-    let (mut mapping_ratio, mut slowdown_ratio) = (0.0, 0.0_f64);
-    for case @ &(mib, every) in &cases {
-        eprintln!("array: {}", name(case));
-        let run = |method: &str| -> Result<[f64; 2]> {
-            let passes = if mib / every < 100 { 3 } else { passes };
-            let times = numbers(&served.guest, &format!("array {method} {mib} {every} {passes}"))?;
-            Ok(times.map(|time| time as f64 / nanoseconds / (mib * 256).div_ceil(every) as f64))
-        };
-        tracked.add("untracked", run("none")?[0]);
+    let (mut mapping_ratio, mut dense_ratio, mut sparse_ratio) = (0.0, 0.0_f64, 0.0_f64);
+    let rows: Vec<_> = [("untracked", "none")].into_iter().chain(METHODS).collect();
+    for cases in cases.chunk_by(|a, b| a.0 == b.0) {
+        let mib = cases[0].0;
+        eprintln!("array: {mib} MB");
+        // A count repeats, but for a timer's tick that may fall into a short pass.
+        let passes = if rig.processor == Processor::Intel && mib >= 100 { 1 } else { 3 };
+        let runs: Vec<_> = cases
+            .iter()
+            .flat_map(|&(_, every)| rows.iter().map(move |&row| (row, every)))
+            .collect();
+        let words: Vec<_> =
+            runs.iter().map(|((_, method), every)| format!("{method} {every}")).collect();
+        let output = served.guest.run(&format!("array {mib} {passes} {}", words.join(" ")))?;
         let mut soft_dirty = 0.0;
-        for (row, method) in METHODS {
-            let [pass, collection] = run(method)?;
+        for (((row, method), every), line) in runs.into_iter().zip(output.lines()) {
+            let written = (mib * 256).div_ceil(every) as f64;
+            let [pass, collection, mapping, pagemap] =
+                parse(line)?.map(|time| time as f64 / nanoseconds / written);
             tracked.add(row, pass);
-            tracker.add(row, collection);
-            match method {
-                "soft-dirty" => soft_dirty = pass,
-                "spml" if every == 1 => slowdown_ratio = slowdown_ratio.max(pass / soft_dirty),
-                _ => {}
+            if method != "none" {
+                tracker.add(row, collection);
             }
-        }
-        let [mapping, pagemap] = run("reverse")?;
-        reverse.add("SPML", mapping);
-        reverse.add("pagemap", pagemap);
-        if *case == (LARGEST, 1) {
-            mapping_ratio = mapping / pagemap;
+            if method == "soft-dirty" {
+                soft_dirty = pass;
+            } else if method == "spml" {
+                reverse.add("SPML", mapping);
+                reverse.add("pagemap", pagemap);
+                let worst = if every == 1 { &mut dense_ratio } else { &mut sparse_ratio };
+                *worst = worst.max(pass / soft_dirty);
+                if (mib, every) == (LARGEST, 1) {
+                    mapping_ratio = mapping / pagemap;
+                }
+            }
         }
     }
     let verdict = |ratio: f64, most: f64| {
@@ -66,10 +74,12 @@ pub fn measure(rig: &Rig, dom0: &Dom0) -> Result<String> {
         verdict(mapping_ratio, 2.0)
     );
     if rig.processor == Processor::Intel {
-        text += &format!(
-            "The tracked array under SPML, over soft-dirty, at the worst size: {}\n",
-            verdict(slowdown_ratio, 1.0)
-        );
+        for (pages, ratio) in [("all", dense_ratio), ("few", sparse_ratio)] {
+            text += &format!(
+                "The tracked array under SPML over soft-dirty, at worst, with {pages} pages written: {}\n",
+                verdict(ratio, 1.0)
+            );
+        }
     }
     Ok(text)
 }

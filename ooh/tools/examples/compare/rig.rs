@@ -71,12 +71,14 @@ impl Rig {
     }
 }
 
-/// The last line of a command's output: a checksum, if it has one, and figures.
+/// The figures on a command's last line.
 pub fn numbers<const N: usize>(guest: &Shell, command: &str) -> Result<[u64; N]> {
-    let output = guest.run(command)?;
-    let words = output.lines().last().unwrap_or_default().split(' ');
-    let numbers: Option<Vec<u64>> = words.map(|word| word.parse().ok()).collect();
+    parse(guest.run(command)?.lines().last().unwrap_or_default()).context(command.to_owned())
+}
+
+pub fn parse<const N: usize>(line: &str) -> Result<[u64; N]> {
+    let numbers: Option<Vec<u64>> = line.split(' ').map(|word| word.parse().ok()).collect();
     numbers
         .and_then(|numbers| numbers.try_into().ok())
-        .with_context(|| format!("`{command}` said: {output}"))
+        .with_context(|| format!("the guest said: {line}"))
 }

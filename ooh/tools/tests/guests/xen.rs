@@ -150,6 +150,33 @@ fn spml_misses_no_change_and_serves_the_collector() -> Result<()> {
     let kit = Kit::new(COMMAND, Kernel::V6_12)?;
     let (dom0, mut scenes) = (&kit.host(Release::V4_17)?.boot()?, Scenes::default());
     let guest = &create(dom0, &Config::new(GuestType::Pvh, Kernel::V6_12))?;
+    scenes
+        .play("a broken protocol", || a_guest_that_breaks_the_protocol_harms_nothing(dom0, guest));
+    let _service = serve(dom0, guest.name(), 1)?;
+    scenes.play("no change is missed", || uses::judge(&run_long(guest, "prove -r 4 spml")?, 1));
+    scenes.play("generations", || uses::the_collector_runs_generationally(guest, "spml"));
+    scenes.play("the kernel's log", || the_kernel_is_unharmed(guest));
+    scenes.end()
+}
+
+#[test]
+#[ignore = "slow"]
+fn spml_with_odd_processes_and_a_troubled_service() -> Result<()> {
+    let kit = Kit::new(COMMAND, Kernel::V6_12)?;
+    let (dom0, mut scenes) = (&kit.host(Release::V4_17)?.boot()?, Scenes::default());
+    let mut guest = create(dom0, &Config::new(GuestType::Pvh, Kernel::V6_12))?;
+    scenes.play("odd processes", || {
+        let _service = serve(dom0, guest.name(), 1)?;
+        uses::odd_processes_get_errors_or_answers(&guest, "spml")?;
+        assert_eq!(guest.run("edges overflows spml")?, "named, a log overflowed\nclean, complete");
+        assert_eq!(guest.run("edges crowds")?, "64, then EUSERS");
+        assert_eq!(guest.run("edges pries_at_the_device")?, "EBADF\nEBADF\nEBADF\ntracks\nEBADF");
+        Ok(())
+    });
+    scenes.play("a dead service", || a_dead_service_makes_all_dirty(dom0, &guest));
+    scenes.play("the list and the rate", || {
+        only_listed_guests_are_served_and_at_their_rate(dom0, &guest)
+    });
     scenes.play("an unannounced migration", || {
         dom0.run("ln -s /usr/lib/xen/bin/xl /bin/toolstack")?;
         a_migration_takes_the_log(dom0, &mut guest, "toolstack")
