@@ -35,7 +35,7 @@ static const long region_pages[REGIONS] = {
 enum weather {
 	/* Only stores and reads into buffers, on small pages. */
 	CALM,
-	/* Everything but to leave a page empty, which no stock kernel reports after a write. */
+	/* All but what can be undone without a trace before the next collection: a hole, and a moved table. */
 	ROUGH,
 	STORMY,
 };
@@ -188,7 +188,7 @@ static inline void reshape(uint64_t *seed, enum weather weather)
 		emptied = &churned;
 		break;
 	case 4:
-		swap_regions(draw(seed, 8) ? PIECE_A : TABLE_A);
+		swap_regions(weather == ROUGH || draw(seed, 4) ? PIECE_A : TABLE_A);
 		break;
 	case 5:
 		MUST(mprotect(churned.start, churned.pages * PAGE, draw(seed, 2) ? PROT_NONE : PROT_READ));

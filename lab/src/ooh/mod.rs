@@ -17,7 +17,8 @@ use crate::{Kernel, Lines, launch};
 /// interface that CRIU wants.
 pub const PREPARE_MEMORY: &str = "insmod /drivers/brd.ko rd_nr=1 rd_size=32768 && mkswap /dev/ram0 && \
     swapon /dev/ram0 && mount -t tmpfs tmpfs /tmp && echo 2 >/proc/sys/vm/nr_hugepages && cd /sys/kernel/mm && \
-    echo madvise >transparent_hugepage/enabled && echo 200 >ksm/sleep_millisecs && echo 1 >ksm/run && cd / && \
+    { [ ! -d transparent_hugepage ] || echo madvise >transparent_hugepage/enabled; } && \
+    echo 200 >ksm/sleep_millisecs && echo 1 >ksm/run && cd / && \
     ip link set lo up";
 
 const SWAP_DRIVER: &str = "brd";

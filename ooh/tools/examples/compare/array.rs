@@ -1,5 +1,7 @@
 //! The array benchmark, and SPML's reverse mapping.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use exoscope_lab::xen::{Dom0, Processor};
 
@@ -34,14 +36,15 @@ pub fn measure(rig: &Rig, dom0: &Dom0) -> Result<String> {
         eprintln!("array: {mib} MB");
         // A count repeats, but for a timer's tick that may fall into a short pass.
         let passes = if rig.processor == Processor::Intel && mib >= 100 { 1 } else { 3 };
-        let runs: Vec<_> = cases
+        // SPML comes last, since the next touch of any memory pays for its log.
+        let runs: Vec<_> = rows
             .iter()
-            .flat_map(|&(_, every)| rows.iter().map(move |&row| (row, every)))
+            .flat_map(|&row| cases.iter().map(move |&(_, every)| (row, every)))
             .collect();
         let words: Vec<_> =
             runs.iter().map(|((_, method), every)| format!("{method} {every}")).collect();
         let output = served.guest.run(&format!("array {mib} {passes} {}", words.join(" ")))?;
-        let mut soft_dirty = 0.0;
+        let mut soft_dirty = HashMap::new();
         for (((row, method), every), line) in runs.into_iter().zip(output.lines()) {
             let written = (mib * 256).div_ceil(every) as f64;
             let [pass, collection, mapping, pagemap] =
@@ -51,12 +54,12 @@ pub fn measure(rig: &Rig, dom0: &Dom0) -> Result<String> {
                 tracker.add(row, collection);
             }
             if method == "soft-dirty" {
-                soft_dirty = pass;
+                soft_dirty.insert(every, pass);
             } else if method == "spml" {
                 reverse.add("SPML", mapping);
                 reverse.add("pagemap", pagemap);
                 let worst = if every == 1 { &mut dense_ratio } else { &mut sparse_ratio };
-                *worst = worst.max(pass / soft_dirty);
+                *worst = worst.max(pass / soft_dirty[&every]);
                 if (mib, every) == (LARGEST, 1) {
                     mapping_ratio = mapping / pagemap;
                 }

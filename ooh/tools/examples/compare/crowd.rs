@@ -22,13 +22,14 @@ pub fn measure(rig: &Rig, dom0: &Dom0) -> Result<String> {
     for count in 1..=GUESTS {
         eprintln!("guests: {count}");
         crowd.push(rig.guest(dom0, &format!("guest-{count}"), rig.sizes.crowd_guest_mib())?);
-        for (row, method) in METHODS {
+        let tracked = METHODS.map(|(row, method)| (row, "ooh", method));
+        for (row, collector, method) in [("Boehm, full", "full", "")].into_iter().chain(tracked) {
             // Every guest has Xen's wall clock.
             let [now] = numbers(&crowd[0].guest, "date +%s")?;
             let (start, program, arguments) =
                 (now + 3 + count as u64, histogram.program, &histogram.arguments);
             let command = format!(
-                "START_AT={start} COLLECTOR=ooh OOH_METHOD={method} {program}-gc {arguments} >/tmp/result 2>&1 &"
+                "START_AT={start} COLLECTOR={collector} OOH_METHOD={method} {program}-gc {arguments} >/tmp/result 2>&1 &"
             );
             crowd.iter().try_for_each(|served| served.guest.run(&command).map(drop))?;
             let mut longest = 0;

@@ -49,23 +49,17 @@ pub fn judge(output: &str, trackers: usize) -> Result<()> {
 
 /// Each run has a tracker for each of its methods.
 pub fn no_change_is_missed(guest: &Shell, runs: &[(&str, &str)]) -> Result<()> {
-    const EVENTS: [&str; 4] = ["pgmigrate_success", "pswpout", "pswpin", "thp_fault_alloc"];
-    let counts = || -> Result<Vec<u64>> {
-        let count = |name| {
-            Ok(guest
-                .run(&format!("awk '$1 == \"{name}\" {{ print $2 }}' /proc/vmstat"))?
-                .parse()?)
-        };
-        EVENTS.map(count).into_iter().collect()
-    };
+    // The real-time kernel has no huge pages of this kind, and no count of them.
+    let counts =
+        || guest.run("grep -E '^(pgmigrate_success|pswpout|pswpin|thp_fault_alloc) ' /proc/vmstat");
     let before = counts()?;
     for (options, methods) in runs {
         let output = run_long(guest, &format!("prove -t {options} {methods}"))?;
         ensure!(!output.contains("lapse"), "{output}");
         judge(&output, methods.split(' ').count())?;
     }
-    for (name, (before, after)) in EVENTS.iter().zip(before.into_iter().zip(counts()?)) {
-        assert!(after > before, "the writers never caused {name}");
+    for (before, after) in before.lines().zip(counts()?.lines()) {
+        assert_ne!(before, after, "the writers never caused this");
     }
     Ok(())
 }
