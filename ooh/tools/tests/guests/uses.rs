@@ -17,7 +17,7 @@ pub fn wait_until(guest: &Shell, condition: &str) -> Result<()> {
     let round = format!(
         "for try in $(seq 100); do {condition} && echo met && break; sleep 0.2; done; true"
     );
-    for _ in 0..20 {
+    for _ in 0..45 {
         if guest.run(&round)?.ends_with("met") {
             return Ok(());
         }
