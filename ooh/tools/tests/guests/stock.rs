@@ -90,9 +90,6 @@ fn criu_and_the_collector_with_each_stock_method() -> Result<()> {
         scenes.play(&format!("checkpoints, {method}"), || {
             uses::a_chain_of_checkpoints_is_restored(guest, method)
         });
-    }
-    // It makes so many faults that an emulated handler would take many minutes.
-    for method in ["soft-dirty", "pagemap-scan"] {
         scenes.play(&format!("gctest, {method}"), || {
             uses::the_collectors_own_test_passes(guest, method)
         });
