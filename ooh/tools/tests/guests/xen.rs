@@ -13,7 +13,7 @@ const NO_SERVICE: &str = "EOPNOTSUPP: the service in dom0 does not answer";
 
 fn create<'a>(dom0: &'a Dom0, config: &Config) -> Result<Domain<'a>> {
     let guest = dom0.create(config)?;
-    guest.run(&format!("{PREPARE_MEMORY} && {LOAD}"))?;
+    guest.run(&format!("{PREPARE_MEMORY} && dmesg -c >/dev/null && {LOAD}"))?;
     Ok(guest)
 }
 
