@@ -51,7 +51,7 @@ pub use programs::real_programs;
 pub use qemu::{Machine, Monitor, Ram};
 pub use qemu_build::QemuBuild;
 pub use qemu_memory::QemuWords;
-pub use scenes::{Scenes, play};
+pub use scenes::Scenes;
 pub use shell::Shell;
 pub use storage::{LOAD_DRIVERS, make_ext4};
 pub use tamper::{ModuleTable, ProcessTable};

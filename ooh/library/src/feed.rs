@@ -20,6 +20,8 @@ static FEEDS: PerProcess<Mutex<Vec<Arc<Feed>>>> = PerProcess::new();
 /// One tracker's place at a feed.
 pub(crate) struct Subscription {
     feed: Arc<Feed>,
+    /// A fork copies a subscription, but its feed's threads and locks stay the parent's.
+    owner: Pid,
     seat: usize,
     is_held: bool,
 }
@@ -31,8 +33,6 @@ struct Feed {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Key {
-    /// A fork copies the feeds, but their threads and locks stay the parent's.
-    tracker: Pid,
     tracked: Pid,
     method: Method,
 }
@@ -53,7 +53,7 @@ struct Account {
 
 impl Subscription {
     pub fn start(tracked: Pid, method: Method, scope: Pages, is_held: bool) -> Result<Self> {
-        let key = Key { tracker: getpid(), tracked, method };
+        let key = Key { tracked, method };
         let mut feeds = lock(FEEDS.get());
         feeds.retain(|feed| feed.key != key || lock(&feed.state).is_alive());
         if !feeds.iter().any(|feed| feed.key == key) {
@@ -65,7 +65,7 @@ impl Subscription {
         let feed = feeds.iter().find(|feed| feed.key == key).ok_or_else(Error::ended)?.clone();
         let seat = lock(&feed.state).admit(Account { scope, pending: Changes::default() });
         drop(feeds);
-        let mut subscription = Self { feed, seat, is_held };
+        let mut subscription = Self { feed, owner: getpid(), seat, is_held };
         match subscription.collect()?.lapse {
             Some(
                 lapse @ (Lapse::NotStopped | Lapse::NoService | Lapse::LogTaken | Lapse::Pinned),
@@ -79,7 +79,7 @@ impl Subscription {
     }
 
     pub fn collect(&mut self) -> Result<Changes> {
-        if self.feed.key.tracker != getpid() {
+        if self.owner != getpid() {
             let message = "this tracker was started before a fork, and belongs to the parent";
             return Err(Error::new(ErrorKind::Invalid, message));
         }
@@ -101,7 +101,7 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        if self.feed.key.tracker != getpid() {
+        if self.owner != getpid() {
             return;
         }
         let (mut feeds, mut state) = (lock(FEEDS.get()), lock(&self.feed.state));

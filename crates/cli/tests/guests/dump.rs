@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use exoscope_lab::{Guest, Kernel, Machine, Monitor, Ram};
 use exoscope_memory::x86_64::Vcpu;
@@ -22,24 +22,13 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::oracle::{assert_modules, assert_tasks, populate};
-use crate::support::{Outcome, PROGRAM, Result, qmp, run};
+use crate::support::{Outcome, PROGRAM, Result, eventually, qmp, run};
 
 /// Linux shows every CPU its IDT at the start of the entry area.
 pub const IDT: u64 = 0xffff_fe00_0000_0000;
 
 fn vcpus(target: impl AsRef<OsStr>) -> Result<Vec<Vcpu>> {
     Ok(exoscope_sources::open(target.as_ref())?.source.vcpus_without_pause().unwrap())
-}
-
-fn eventually<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let deadline = Instant::now() + Duration::from_secs(90);
-    loop {
-        if let Some(found) = attempt()? {
-            return Ok(found);
-        }
-        anyhow::ensure!(Instant::now() < deadline, "it never happened");
-        std::thread::sleep(Duration::from_millis(5));
-    }
 }
 
 fn time_used(source: &Source) -> Duration {
@@ -62,11 +51,14 @@ fn registers_are_the_kernels_and_times_move_only_while_it_runs(guest: &Guest) ->
     let memory = guest.memory()?;
     memory.look_up(&["_stext", "_etext"])?;
     let text = memory.symbol("_stext")?..memory.symbol("_etext")?;
-    let idle = eventually(|| {
-        guest.qmp("cont", json!({}))?;
+    let idle = eventually("both vCPUs are idle", || {
         guest.qmp("stop", json!({}))?;
         let all = vcpus(qmp(guest))?;
-        Ok(all.iter().all(|vcpu| vcpu.is_halted == Some(true)).then_some(all))
+        if all.iter().all(|vcpu| vcpu.is_halted == Some(true)) {
+            return Ok(Some(all));
+        }
+        // It runs between the looks, or on a busy host it would never finish its work.
+        guest.qmp("cont", json!({})).map(|_| None)
     })?;
     assert_eq!(Vec::from_iter(idle.iter().map(|vcpu| vcpu.index)), [0, 1]);
     for vcpu in &idle {
@@ -84,7 +76,9 @@ fn registers_are_the_kernels_and_times_move_only_while_it_runs(guest: &Guest) ->
     assert_eq!(time_used(&source), before);
     guest.qmp("cont", json!({}))?;
     guest.run("workload storm &")?;
-    eventually(|| Ok((time_used(&source) > before + Duration::from_millis(200)).then_some(())))
+    eventually("its time moves", || {
+        Ok((time_used(&source) > before + Duration::from_millis(200)).then_some(()))
+    })
 }
 
 /// A folder for one dump.
@@ -252,7 +246,7 @@ impl Stalled {
         command.env("TERM", "xterm").env_remove("NO_COLOR").process_group(0);
         let child = command.stdout(Stdio::null()).stderr(terminal.try_clone()?).spawn()?;
         // The file gets its size last of all that comes before the copy.
-        eventually(|| {
+        eventually("the image has a size", || {
             let descriptors =
                 fs::read_dir(format!("/proc/{}/fd", child.id()))?.flatten().map(|fd| fd.path());
             let is_image =
@@ -295,7 +289,7 @@ fn a_pause_ends_however_the_dump_does(guest: &Guest) -> Result {
     assert_eq!((status, runs(guest)?), (None, false));
     assert!(!place.image.exists());
     drop(other_client);
-    eventually(|| Ok(runs(guest)?.then_some(())))?;
+    eventually("the guest runs", || Ok(runs(guest)?.then_some(())))?;
 
     let dump = Stalled::start(guest)?;
     guest.qmp("cont", json!({}))?;

@@ -3,9 +3,9 @@
 use std::ffi::OsStr;
 use std::ops::{Deref, DerefMut};
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
-pub use exoscope_lab::play;
-use exoscope_lab::{Guest, Lines, Shell};
+use exoscope_lab::{Guest, Lines, Scenes, Shell};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -214,10 +214,23 @@ pub fn has(record: &Value, fields: &Value) -> bool {
     fields.as_object().unwrap().iter().all(|(name, value)| &record[name] == value)
 }
 
+/// For a state that no event announces.
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    while Instant::now() < deadline {
+        if let Some(found) = look()? {
+            return Ok(found);
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    anyhow::bail!("never: {what}")
+}
+
 /// A scene that fails may have stalled the guest, so it is the last.
 pub fn perform(scenes: &[(&str, &dyn Fn() -> Result)]) -> Result {
-    match scenes.iter().find(|(name, scene)| play(name, scene)) {
-        Some((name, _)) => anyhow::bail!("the scene \"{name}\" failed"),
-        None => Ok(()),
-    }
+    let mut played = Scenes::default();
+    scenes.iter().try_for_each(|(name, scene)| {
+        played.play(name, scene);
+        played.verdict()
+    })
 }

@@ -12,7 +12,7 @@ use crate::OpenError;
 /// A library that stays loaded, so that its functions stay valid.
 pub(super) struct Library {
     library: ManuallyDrop<libloading::Library>,
-    file: String,
+    package: String,
 }
 
 /// What a library's `open` gave. The libraries let threads share it.
@@ -47,11 +47,17 @@ pub(super) fn exclude_fork() -> MutexGuard<'static, ()> {
 
 impl Library {
     pub fn load(file: &str) -> Result<Self, OpenError> {
+        // The number in a library's file name ends the name of its package.
+        Self::load_from(file, file.replace(".so.", ""))
+    }
+
+    /// For a library that has no package of its own.
+    pub fn load_from(file: &str, package: String) -> Result<Self, OpenError> {
         let _alone = exclude_fork();
         // SAFETY: Xen's libraries do nothing when they are loaded.
         let library =
-            unsafe { libloading::Library::new(file) }.map_err(|error| lacking(file, &error))?;
-        Ok(Self { library: ManuallyDrop::new(library), file: file.into() })
+            unsafe { libloading::Library::new(file) }.map_err(|error| lacking(&package, &error))?;
+        Ok(Self { library: ManuallyDrop::new(library), package })
     }
 
     /// # Safety
@@ -60,7 +66,7 @@ impl Library {
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, OpenError> {
         // SAFETY: the caller vouches for the type, and the library is never unloaded.
         let symbol = unsafe { self.library.get::<F>(name.as_bytes()) };
-        Ok(*symbol.map_err(|error| lacking(&self.file, &error))?)
+        Ok(*symbol.map_err(|error| lacking(&self.package, &error))?)
     }
 
     /// Opens the privileged device.
@@ -78,9 +84,7 @@ impl Library {
     }
 }
 
-fn lacking(file: &str, error: &libloading::Error) -> OpenError {
-    // The number in a library's file name ends the name of its package.
-    let package = file.replace(".so.", "").replace("libxenvchan", "libxenmisc");
+fn lacking(package: &str, error: &libloading::Error) -> OpenError {
     OpenError::unusable(
         format!("Xen's library cannot be loaded: {error}"),
         format!("install Xen's tools; on Debian and Ubuntu: apt-get install {package}"),

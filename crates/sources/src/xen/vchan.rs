@@ -44,7 +44,11 @@ impl Vchan {
     /// Takes up the offer in a folder of the guest's part of XenStore, if there is a sound one.
     pub fn connect(domain: u16, folder: &str) -> Result<Option<Self>, OpenError> {
         type Connect = unsafe extern "C" fn(*const Logger, c_int, *const c_char) -> *mut Channel;
-        let library = Library::load(&format!("libxenvchan.so.{}", Xen::get()?.version))?;
+        let version = &Xen::get()?.version;
+        let library = Library::load_from(
+            &format!("libxenvchan.so.{version}"),
+            format!("libxenmisc{version}"),
+        )?;
         let path = CString::new(format!("/local/domain/{domain}/{folder}")).unwrap_or_default();
         // SAFETY: the types are those of `libxenvchan.h`.
         unsafe {

@@ -79,7 +79,7 @@ fn every_stock_method_on_6_12() -> Result<()> {
         });
     }
     scenes.play("checkpoints", || uses::a_chain_of_checkpoints_is_restored(guest, "pagemap-scan"));
-    scenes.end()
+    scenes.verdict()
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn criu_and_the_collector_with_each_stock_method() -> Result<()> {
         );
         Ok(())
     });
-    scenes.end()
+    scenes.verdict()
 }
 
 #[test]
@@ -127,5 +127,5 @@ fn each_kernel_offers_what_it_has_and_misses_nothing() -> Result<()> {
             uses::no_change_is_missed(&guest, &runs)
         });
     }
-    scenes.end()
+    scenes.verdict()
 }

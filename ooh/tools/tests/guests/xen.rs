@@ -17,6 +17,14 @@ fn create<'a>(dom0: &'a Dom0, config: &Config) -> Result<Domain<'a>> {
     Ok(guest)
 }
 
+fn boot() -> Result<Dom0> {
+    Kit::new(COMMAND, Kernel::V6_12)?.host(Release::V4_17)?.boot()
+}
+
+fn pvh() -> Config {
+    Config::new(GuestType::Pvh, Kernel::V6_12)
+}
+
 /// Xen's own word on it.
 fn is_logging(dom0: &Dom0, guest: &Domain<'_>) -> Result<bool> {
     let report = dom0.run("xl dmesg -c >/dev/null; xl debug-keys q; xl dmesg")?;
@@ -147,24 +155,22 @@ fn a_guest_that_breaks_the_protocol_harms_nothing(dom0: &Dom0, guest: &Domain<'_
 /// Under QEMU each fault of a guest of Xen's takes half a millisecond, so most scenes are slow tests.
 #[test]
 fn spml_misses_no_change_and_serves_the_collector() -> Result<()> {
-    let kit = Kit::new(COMMAND, Kernel::V6_12)?;
-    let (dom0, mut scenes) = (&kit.host(Release::V4_17)?.boot()?, Scenes::default());
-    let guest = &create(dom0, &Config::new(GuestType::Pvh, Kernel::V6_12))?;
+    let (dom0, mut scenes) = (&boot()?, Scenes::default());
+    let guest = &create(dom0, &pvh())?;
     scenes
         .play("a broken protocol", || a_guest_that_breaks_the_protocol_harms_nothing(dom0, guest));
     let _service = serve(dom0, guest.name(), 1)?;
     scenes.play("no change is missed", || uses::judge(&run_long(guest, "prove -r 4 spml")?, 1));
     scenes.play("generations", || uses::the_collector_runs_generationally(guest, "spml"));
     scenes.play("the kernel's log", || the_kernel_is_unharmed(guest));
-    scenes.end()
+    scenes.verdict()
 }
 
 #[test]
 #[ignore = "slow"]
 fn spml_with_odd_processes_and_a_troubled_service() -> Result<()> {
-    let kit = Kit::new(COMMAND, Kernel::V6_12)?;
-    let (dom0, mut scenes) = (&kit.host(Release::V4_17)?.boot()?, Scenes::default());
-    let mut guest = create(dom0, &Config::new(GuestType::Pvh, Kernel::V6_12))?;
+    let (dom0, mut scenes) = (&boot()?, Scenes::default());
+    let mut guest = create(dom0, &pvh())?;
     scenes.play("odd processes", || {
         let _service = serve(dom0, guest.name(), 1)?;
         uses::odd_processes_get_errors_or_answers(&guest, "spml")?;
@@ -182,7 +188,7 @@ fn spml_with_odd_processes_and_a_troubled_service() -> Result<()> {
         a_migration_takes_the_log(dom0, &mut guest, "toolstack")
     });
     scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest));
-    scenes.end()
+    scenes.verdict()
 }
 
 #[test]
@@ -192,8 +198,7 @@ fn spml_with_pml_on_bochs() -> Result<()> {
     let dom0 = &Host { processor: Processor::Intel, guest_mib: 640, ..kit.host(Release::V4_17)? }
         .boot()?;
     assert!(dom0.run("xl dmesg")?.contains("Page Modification Logging"));
-    let (mut guest, mut scenes) =
-        (create(dom0, &Config::new(GuestType::Pvh, Kernel::V6_12))?, Scenes::default());
+    let (mut guest, mut scenes) = (create(dom0, &pvh())?, Scenes::default());
     core(dom0, &guest, &mut scenes)?;
     scenes.play("the processor logs", || {
         let _service = serve(dom0, guest.name(), 1)?;
@@ -207,7 +212,7 @@ fn spml_with_pml_on_bochs() -> Result<()> {
     });
     scenes.play("a migration", || a_migration_takes_the_log(dom0, &mut guest, "xl"));
     scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest));
-    scenes.end()
+    scenes.verdict()
 }
 
 #[test]
@@ -223,16 +228,14 @@ fn spml_on_other_kernels_and_guests_of_xen_4_20() -> Result<()> {
         core(dom0, &guest, &mut scenes)?;
         scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest));
     }
-    scenes.end()
+    scenes.verdict()
 }
 
 #[test]
 #[ignore = "slow"]
 fn spml_through_stalls_saves_and_the_collectors_own_test() -> Result<()> {
-    let kit = Kit::new(COMMAND, Kernel::V6_12)?;
-    let (dom0, mut scenes) = (&kit.host(Release::V4_17)?.boot()?, Scenes::default());
-    let mut guest =
-        create(dom0, &Config { mib: 384, ..Config::new(GuestType::Pvh, Kernel::V6_12) })?;
+    let (dom0, mut scenes) = (&boot()?, Scenes::default());
+    let mut guest = create(dom0, &Config { mib: 384, ..pvh() })?;
     scenes.play("a migration", || a_migration_takes_the_log(dom0, &mut guest, "xl"));
     let (service, lines) = serve(dom0, "pvh pv", 1)?;
     scenes.play("many rounds", || {
@@ -260,5 +263,5 @@ fn spml_through_stalls_saves_and_the_collectors_own_test() -> Result<()> {
         expect(&lines, "pv: waiting: it is a PV guest; run it as PVH or HVM")
     });
     scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest));
-    scenes.end()
+    scenes.verdict()
 }

@@ -1,10 +1,12 @@
 //! Mappings do the guest no harm, and do not lie.
 
+use serde_json::Value;
+
 use super::Stage;
 use super::reading::SWAPOFF;
 use super::support::{Watching, run};
 use crate::oracle::assert_tasks;
-use crate::support::Result;
+use crate::support::{Result, eventually};
 
 const MIB: u64 = 1 << 20;
 /// What a `struct page` takes in each lab kernel.
@@ -28,32 +30,29 @@ pub fn a_minute_of_forks_sees_no_pause(stages: &[Stage<'_>]) -> Result {
     };
     let at_first = mapped(&watching)?;
     assert!((4 * MIB..128 * MIB).contains(&at_first), "{at_first}");
-    // A first sweep runs every check with nothing foreseen, which takes seconds here.
-    for Stage { domain, .. } in stages {
-        let pid: u32 = domain.run("sleep 1000 >/dev/null & echo $!")?.parse()?;
-        watching
-            .next_where("process-start", |row| row["pid"] == pid && row["vm"] == domain.name())?;
-        domain.run(&format!("kill {pid}"))?;
-    }
 
     let trace = dom0.trace()?;
     let (_minute, end) = dom0.spawn("sleep 60")?;
     for Stage { domain, .. } in stages {
         // Pages that the watcher has mapped become page tables, over and over.
         domain.run("workload storm & sleep 4; kill $!; workload brief 20 0 >/dev/null")?;
-        let pids = domain.run("workload brief 3 1000")?;
-        for pid in pids.lines() {
-            let pid: u32 = pid.parse()?;
-            watching.next_where("process-exit", |row| {
-                row["pid"] == pid && row["vm"] == domain.name()
-            })?;
+        for _ in 0..3 {
+            // It lives until it is seen, however long a sweep takes on a busy host.
+            let pid = domain.start_idle("passing")?;
+            let is_it = |row: &Value| row["pid"] == pid && row["vm"] == domain.name();
+            watching.next_where("process-start", is_it)?;
+            domain.run(&kill_all("passing", pid))?;
+            watching.next_where("process-exit", is_it)?;
         }
     }
     // For the rest of it the guests idle, and their clocks stand still for seconds.
     end.until(|line| line == "@@exit 0")?;
     let pauses = trace.pauses()?;
     assert!(!ids.iter().any(|id| pauses.contains(id)), "{pauses:?}");
-    assert!(mapped(&watching)? < at_first / 2, "what is no longer read stays mapped");
+    // Leases end up to half a minute after the forks do, which may have taken the whole minute.
+    eventually("what is no longer read is unmapped", || {
+        Ok((mapped(&watching)? < at_first / 2).then_some(()))
+    })?;
     watching.job.signal("TERM")?;
     for _ in stages {
         watching.next("detached")?;

@@ -14,12 +14,12 @@ mod unusual;
 mod user;
 mod vcpus;
 
-use exoscope_lab::Kernel;
 use exoscope_lab::xen::GuestType::{Hvm, Pv, Pvh};
 use exoscope_lab::xen::{Config, Dom0, Domain, GuestType, Host, Release};
+use exoscope_lab::{Kernel, Scenes};
 
 use crate::oracle::populate;
-use crate::support::{PROGRAM, Result, play};
+use crate::support::{PROGRAM, Result};
 
 #[test]
 fn pv_and_pvh_on_xen_4_17() -> Result {
@@ -62,7 +62,7 @@ fn the_other_kernels_are_read() -> Result {
 #[ignore = "slow"]
 fn the_kernel_is_checked() -> Result {
     let dom0 = Host::new(Release::V4_17, Kernel::V6_12, PROGRAM).boot()?;
-    let mut failed = Vec::new();
+    let mut played = Scenes::default();
     for guest_type in [Pvh, Pv] {
         let stage = &mut Stage::new(&dom0, Config::new(guest_type, Kernel::V6_12))?;
         let scenes: [(&str, Scene); 3] = [
@@ -72,11 +72,10 @@ fn the_kernel_is_checked() -> Result {
         ];
         for (name, scene) in &scenes[..if guest_type == Pv { 2 } else { 3 }] {
             let name = format!("{name} ({})", stage.config.name);
-            failed.extend(play(&name, || scene(stage)).then_some(name));
+            played.play(&name, || scene(stage));
         }
     }
-    assert_eq!(failed, [""; 0]);
-    Ok(())
+    played.verdict()
 }
 
 #[test]
@@ -95,9 +94,11 @@ fn user_space_is_read() -> Result {
 #[ignore = "slow"]
 fn unusual_lives_are_followed() -> Result {
     let dom0 = Host::new(Release::V4_17, unusual::KERNEL, PROGRAM).boot()?;
-    let failed = unusual::SCENES.into_iter().filter(|(name, scene)| play(name, || scene(&dom0)));
-    assert_eq!(Vec::from_iter(failed.map(|(name, _)| name)), [""; 0]);
-    Ok(())
+    let mut played = Scenes::default();
+    for (name, scene) in unusual::SCENES {
+        played.play(name, || scene(&dom0));
+    }
+    played.verdict()
 }
 
 type Scene = fn(&mut Stage<'_>) -> Result;
@@ -139,11 +140,11 @@ fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
         stages.push(Stage::new(&dom0, config)?);
     }
 
-    let mut failed = Vec::new();
+    let mut played = Scenes::default();
     macro_rules! scene {
         ($scene:path, $stage:expr, $label:expr) => {
             let name = format!("{} ({})", stringify!($scene), $label);
-            failed.extend(play(&name, || $scene($stage)).then_some(name));
+            played.play(&name, || $scene($stage));
         };
     }
     macro_rules! on_each {
@@ -180,6 +181,5 @@ fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
         life::a_crash_is_reported_and_its_remains_are_read,
         life::no_zombie_stays
     );
-    assert_eq!(failed, [""; 0]);
-    Ok(())
+    played.verdict()
 }

@@ -13,14 +13,13 @@ use std::net::TcpStream;
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use exoscope_lab::{Guest, Kernel, Machine};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{Outcome, PROGRAM, Result, Watching, has};
+use crate::support::{Outcome, PROGRAM, Result, Watching, eventually, has};
 
 /// A service with a folder of its own, whose first sink is its standard output.
 pub struct Served {
@@ -141,18 +140,6 @@ impl Served {
         };
         Ok(procfs::process::all_processes()?.flatten().filter(is_own).collect())
     }
-}
-
-/// For a state that no event announces.
-fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let deadline = Instant::now() + Duration::from_secs(90);
-    while Instant::now() < deadline {
-        if let Some(found) = look()? {
-            return Ok(found);
-        }
-        std::thread::sleep(Duration::from_millis(100));
-    }
-    anyhow::bail!("never: {what}")
 }
 
 fn named(name: &str, machine: Machine) -> Machine {
