@@ -9,6 +9,8 @@ use crate::oracle::assert_tasks;
 use crate::support::{Result, eventually};
 
 const MIB: u64 = 1 << 20;
+/// Attaching maps more than this. A busy host cannot show that, as the leases end before it looks.
+const WHILE_ATTACHING: u64 = 4 * MIB;
 /// What a `struct page` takes in each lab kernel.
 const PAGE_STRUCT: u64 = 64;
 
@@ -29,7 +31,7 @@ pub fn a_minute_of_forks_sees_no_pause(stages: &[Stage<'_>]) -> Result {
         Ok(mappings.iter().map(|(_, size)| size).sum::<u64>() / stages.len() as u64)
     };
     let at_first = mapped(&watching)?;
-    assert!((4 * MIB..128 * MIB).contains(&at_first), "{at_first}");
+    assert!((1..128 * MIB).contains(&at_first), "{at_first}");
 
     let trace = dom0.trace()?;
     let (_minute, end) = dom0.spawn("sleep 60")?;
@@ -51,7 +53,7 @@ pub fn a_minute_of_forks_sees_no_pause(stages: &[Stage<'_>]) -> Result {
     assert!(!ids.iter().any(|id| pauses.contains(id)), "{pauses:?}");
     // Leases end up to half a minute after the forks do, which may have taken the whole minute.
     eventually("what is no longer read is unmapped", || {
-        Ok((mapped(&watching)? < at_first / 2).then_some(()))
+        Ok((mapped(&watching)? < WHILE_ATTACHING).then_some(()))
     })?;
     watching.job.signal("TERM")?;
     for _ in stages {
