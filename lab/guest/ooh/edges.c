@@ -9,6 +9,8 @@
 #include <grp.h>
 #include <linux/io_uring.h>
 #include <ooh.h>
+#include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <sys/ioctl.h>
@@ -23,6 +25,7 @@
 
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 #define NOBODY 65534
+#define COLLAPSE 25
 
 static const char *method;
 
@@ -157,9 +160,9 @@ static void grows(void)
 }
 
 /* The kernel reads into a buffer of io_uring's through a mapping of its own. */
-static void pins(void)
+static void read_through_a_pin(void *page)
 {
-	struct iovec buffer = { map(8, READ_WRITE, MAP_PRIVATE, -1), PAGE };
+	struct iovec buffer = { page, PAGE };
 	struct io_uring_params ring = { 0 };
 	int uring = MUST(syscall(SYS_io_uring_setup, 1, &ring));
 	struct io_uring_sqe *request = MUST(mmap(NULL, PAGE, READ_WRITE, MAP_SHARED, uring, IORING_OFF_SQES));
@@ -174,6 +177,85 @@ static void pins(void)
 	MUST(syscall(SYS_io_uring_enter, uring, 1, 1, IORING_ENTER_GETEVENTS, NULL, 0));
 	printf("%s ", (char *)buffer.iov_base);
 	collect(tracker, buffer.iov_base);
+}
+
+static void pins(void)
+{
+	read_through_a_pin(map(8, READ_WRITE, MAP_PRIVATE, -1));
+}
+
+static void pins_a_huge_page(void)
+{
+	char *block = (char *)(((uintptr_t)map(1024, READ_WRITE, MAP_PRIVATE, -1) | (512 * PAGE - 1)) + 1);
+
+	*block = 1;
+	MUST(madvise(block, 512 * PAGE, COLLAPSE));
+	read_through_a_pin(block);
+}
+
+/* A start may fail, but must not harm the child. */
+static void start_often(pid_t child)
+{
+	int status;
+
+	for (int round = 0; round < 60; round++)
+		ooh_stop(ooh_start(child, method, NULL, 0, 0));
+	kill(child, SIGTERM);
+	MUST(waitpid(child, &status, 0));
+	printf("status %d\n", status);
+}
+
+static void execs_for_ever(void)
+{
+	MUST(execl("/proc/self/exe", "edges", "execs_for_ever", NULL));
+}
+
+static void meets_execs(void)
+{
+	pid_t child = MUST(fork());
+
+	if (!child)
+		execs_for_ever();
+	start_often(child);
+}
+
+static void *reuse_a_descriptor(void *unused)
+{
+	for (;; usleep(20))
+		if (dup2(1, 3) < 0 || (usleep(20), close(3)))
+			_exit(1);
+	return unused;
+}
+
+static volatile sig_atomic_t signals;
+
+static void count_signal(int signal)
+{
+	signals += signal == SIGUSR1;
+}
+
+/* Each signal must arrive, and the mask must stay. */
+static void meets_threads_and_signals(void)
+{
+	pid_t child = MUST(fork());
+	pthread_t thread;
+
+	if (child)
+		return start_often(child);
+	closefrom(3);
+	pthread_create(&thread, NULL, reuse_a_descriptor, NULL);
+	signal(SIGUSR1, count_signal);
+	for (int sent = 1; !raise(SIGUSR1) && signals == sent; sent++)
+		;
+	_exit(2);
+}
+
+static void has_a_foreign_proc(void)
+{
+	MUST(unshare(CLONE_NEWPID));
+	if (!MUST(fork()))
+		collect(start(0), NULL), exit(0);
+	wait(NULL);
 }
 
 static void crowds(void)
@@ -347,7 +429,8 @@ int main(int count, char **words)
 		SCENE(exits), SCENE(execs), SCENE(forks), SCENE(competes), SCENE(is_debugged), SCENE(pries),
 		SCENE(pries_at_the_device), SCENE(is_unprivileged), SCENE(overflows), SCENE(is_vast),
 		SCENE(floods), SCENE(rejoins), SCENE(grows), SCENE(pins), SCENE(crowds), SCENE(loses_marks),
-		SCENE(has_bad_arguments),
+		SCENE(has_bad_arguments), SCENE(pins_a_huge_page), SCENE(execs_for_ever), SCENE(meets_execs),
+		SCENE(meets_threads_and_signals), SCENE(has_a_foreign_proc),
 	};
 
 	setlinebuf(stdout);

@@ -26,6 +26,10 @@ pub(crate) struct Claim(ParentOnly);
 
 impl Process {
     pub fn open(pid: Pid) -> Result<Self> {
+        let own = fs::readlink("/proc/self", Vec::new());
+        if !own.is_ok_and(|own| own.as_bytes() == getpid().to_string().as_bytes()) {
+            return Err(Error::unavailable("/proc is not mounted, or is another PID namespace's"));
+        }
         let path = format!("/proc/{pid}");
         let folder = fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         let folder = folder.map_err(|errno| match errno {
@@ -89,8 +93,13 @@ fn open_in(folder: &OwnedFd, pid: Pid, name: &str, access: OFlags) -> Result<Own
     })
 }
 
+/// Whether a `status` counts pages that the kernel or a device may write past the page tables.
+pub(crate) fn has_pins(status: &OwnedFd) -> Result<bool> {
+    Ok(number_in(status, "VmPin:")?.is_some_and(|size| size > 0))
+}
+
 /// The number on one line of a `status`.
-pub(crate) fn number_in(status: &OwnedFd, key: &str) -> Result<Option<i32>> {
+fn number_in(status: &OwnedFd, key: &str) -> Result<Option<i32>> {
     let status = read_all(status)?;
     let text = String::from_utf8_lossy(&status);
     Ok(text

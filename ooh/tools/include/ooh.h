@@ -14,8 +14,8 @@
  *   EBUSY    another process tracks it by a method that serves only one
  *   EIO      anything else
  *
- * ooh_collect and ooh_free_changes never call malloc, so they may run while other threads are stopped
- * outside this library.
+ * For the caller's own process, ooh_collect and ooh_free_changes never call malloc, so they may run while
+ * other threads are stopped outside this library.
  */
 #ifndef OOH_H
 #define OOH_H

@@ -1,7 +1,8 @@
 //! The soft-dirty bits. They are read and cleared in two steps, so the process is stopped for both.
 //!
 //! The bit alone misses a page that was discarded, a page table that `mremap` moved whole, and all of
-//! hugetlbfs. So each entry is also compared with the one before.
+//! hugetlbfs. So each entry is also compared with the one before. The kernel leaves the bit of a pinned
+//! page set, but not that of a pinned huge page.
 
 use std::hint::black_box;
 use std::os::fd::OwnedFd;
@@ -18,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::helper::{Helper, Scratch};
 use crate::layout::{Backing, HUGE_PAGE, Layout};
 use crate::pages::Pages;
-use crate::process::{Claim, Process};
+use crate::process::{Claim, Process, has_pins};
 use crate::ptrace::while_stopped;
 use crate::{Changes, Lapse};
 
@@ -31,6 +32,9 @@ pub(super) struct SoftDirty {
     tasks: OwnedFd,
     pagemap: OwnedFd,
     clear_refs: OwnedFd,
+    status: OwnedFd,
+    /// Whether the process had pinned pages when the bits were last cleared.
+    had_pins: bool,
     sees_frames: bool,
     helper: Helper,
     scratch: Scratch,
@@ -66,6 +70,8 @@ impl SoftDirty {
             tasks: process.file("task", OFlags::DIRECTORY)?,
             pagemap: process.file("pagemap", OFlags::RDONLY)?,
             clear_refs: process.file("clear_refs", OFlags::WRONLY)?,
+            status: process.file("status", OFlags::RDONLY)?,
+            had_pins: false,
             helper: Helper::new().map_err(Error::of("map a stack"))?,
             scratch: Scratch::new(1).map_err(Error::of("map a buffer"))?,
             earlier: Vec::new(),
@@ -106,8 +112,11 @@ impl SoftDirty {
 impl Backend for SoftDirty {
     fn collect(&mut self, layout: &Layout, is_held: bool) -> Result<Changes> {
         let blocks = pagemap::blocks(&layout.pages_of(|area| area.backing != Backing::Shared))?;
+        let pins_before = has_pins(&self.status)?;
         let (count, stood_still) =
             self.read_and_clear(&blocks, is_held).map_err(Error::of("read and clear the bits"))?;
+        let had_pins =
+            std::mem::replace(&mut self.had_pins, pins_before || has_pins(&self.status)?);
         let current: &[Record] = &self.scratch.words().as_chunks().0[..count];
         let huge = layout.pages_of(|area| area.may_be_huge);
         let (mut pages, mut old_records, mut new_records) =
@@ -118,7 +127,8 @@ impl Backend for SoftDirty {
                 continue;
             }
             let (old, new) = (old.unwrap_or(&[0; BLOCK_PAGES]), new.unwrap_or(&[0; BLOCK_PAGES]));
-            if huge.within(&(block..block + HUGE_PAGE)).next().is_some() {
+            let is_hugetlbfs = huge.within(&(block..block + HUGE_PAGE)).next().is_some();
+            if is_hugetlbfs || had_pins && may_be_one_page(old) {
                 pagemap::select(&mut pages, block, |at| is_own(old[at]) || is_own(new[at]));
             } else {
                 pagemap::select(&mut pages, block, |at| {
@@ -139,6 +149,13 @@ fn take<'a>(records: &mut &'a [Record], block: u64) -> Option<&'a Block> {
     }
     let [address, entries @ ..] = records.first()?;
     (*address == block).then_some(entries)
+}
+
+/// A caller that sees no frames cannot tell a huge page from any full block.
+fn may_be_one_page(block: &Block) -> bool {
+    let first = block[0] & PLACE;
+    let follows = |(entry, frame): (&u64, u64)| first == 0 || entry & PLACE == frame;
+    block.iter().all(|entry| entry & PRESENT != 0) && block.iter().zip(first..).all(follows)
 }
 
 #[inline]

@@ -9,7 +9,7 @@ use rustix::fs::OFlags;
 use rustix::io::{self, Errno};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::{PATIENCE, Stop, Tracee, as_tracer};
+use super::{PATIENCE, Stop, Tracee, while_stopped};
 use crate::error::{Error, Result};
 use crate::helper::Helper;
 use crate::process::Process;
@@ -35,7 +35,9 @@ pub(crate) fn descriptor_from(
     process.maps()?;
     let (thread, mut helper) =
         (Tracee(process.pid), Helper::new().map_err(Error::of("map a stack"))?);
-    let job = || {
+    let tasks = process.file("task", OFlags::DIRECTORY)?;
+    // No thread may run between the calls, or it could take the descriptor's number or start a program.
+    let mut job = || {
         let theirs = call(thread, instruction, number, argument)?;
         if theirs < 0 {
             return Ok(Err(Errno::from_raw_os_error(-theirs)));
@@ -44,7 +46,8 @@ pub(crate) fn descriptor_from(
         call(thread, instruction, libc::SYS_close, theirs as u64)?;
         ours.map(Ok)
     };
-    as_tracer(&mut helper, process.pid, false, job).map_err(|errno| match errno {
+    let outcome = while_stopped(&mut helper, (process.pid, false, &tasks), &mut job);
+    outcome.flatten().map_err(|errno| match errno {
         Errno::NOEXEC => {
             Error::unavailable("the process runs 32-bit code, or catches its own system calls")
         }
@@ -71,63 +74,58 @@ fn find_instruction(process: &Process) -> Result<u64> {
     Ok(start + offset.ok_or_else(lacking)? as u64)
 }
 
-/// A signal can only come before the call is entered. The thread then takes it, and is asked again.
+/// Runs one system call in a thread that is stopped, and puts everything back.
 fn call(thread: Tracee, instruction: u64, number: c_long, argument: u64) -> io::Result<i32> {
-    let deadline = Instant::now() + PATIENCE;
-    while Instant::now() < deadline {
-        thread.seize()?;
-        let outcome = match thread.await_stop(deadline)? {
-            Stop::Interrupt => detour(thread, |own| Registers {
-                rip: instruction,
-                rax: number as u64,
-                rdi: argument,
-                // Or the kernel would restart the call that was interrupted, in place of this one.
-                orig_rax: u64::MAX,
-                ..*own
-            }),
-            _ => Ok(None),
-        };
-        thread.release();
-        if let Some(value) = outcome? {
-            return Ok(value);
-        }
-    }
-    Err(Errno::TIMEDOUT)
-}
-
-/// Runs one system call with other registers, and puts everything back.
-fn detour(thread: Tracee, change: impl Fn(&Registers) -> Registers) -> io::Result<Option<i32>> {
+    // It may have started another program since the instruction was found.
+    let code = thread.ask::<[u8; 8]>(libc::PTRACE_PEEKTEXT, instruction);
+    code.ok().filter(|code| code.starts_with(&SYSCALL)).ok_or(Errno::SRCH)?;
     let own: Registers = thread.ask(libc::PTRACE_GETREGS, 0)?;
     let dispatch = thread.ask::<[u64; 4]>(GET_SYSCALL_DISPATCH, 32).unwrap_or_default();
     if own.cs != CODE_SEGMENT_OF_64_BITS || dispatch[0] != 0 {
         return Err(Errno::NOEXEC);
     }
+    let blocked: u64 = thread.ask(libc::PTRACE_GETSIGMASK, 8)?;
     let section = restartable_section(thread);
-    // SAFETY: the request only reads the registers.
-    let set =
-        |to: &Registers| unsafe { thread.request(libc::PTRACE_SETREGS, 0, &raw const *to as u64) };
-    set(&change(&own))?;
-    let outcome = run_call(thread);
-    set(&own)?;
+    // SAFETY: the requests only read the registers and the mask.
+    let set = |registers: &Registers, blocked: u64| unsafe {
+        thread.request(libc::PTRACE_SETREGS, 0, &raw const *registers as u64)?;
+        thread.request(libc::PTRACE_SETSIGMASK, 8, &raw const blocked as u64)
+    };
+    // With `orig_rax` as it is, the kernel would restart the interrupted call in place of this one.
+    let detour = Registers {
+        rip: instruction,
+        rax: number as u64,
+        rdi: argument,
+        orig_rax: u64::MAX,
+        ..own
+    };
+    let outcome = set(&detour, u64::MAX).and_then(|()| run_call(thread));
+    set(&own, blocked)?;
     if let Some((address, value)) = section {
         // SAFETY: the request writes to the tracee alone.
         unsafe { thread.request(libc::PTRACE_POKEDATA, address, value) }?;
     }
+    if outcome == Err(Errno::FAULT) {
+        thread.order(libc::PTRACE_DETACH, 0)?;
+    }
     outcome
 }
 
-fn run_call(thread: Tracee) -> io::Result<Option<i32>> {
-    let mut stops = 0;
+/// Every signal is blocked, so one that the thread was about to get goes back in its queue. `FAULT` means
+/// that the call itself raised one, which the thread must not get.
+fn run_call(thread: Tracee) -> io::Result<i32> {
+    let (mut stops, mut signal) = (0, thread.signal());
     while stops < 2 {
-        thread.order(libc::PTRACE_SYSCALL, 0)?;
+        thread.order(libc::PTRACE_SYSCALL, std::mem::take(&mut signal))?;
         // It must not be left with these registers, however long it takes.
         match thread.await_stop(Instant::now() + PATIENCE * 1800)? {
             Stop::SystemCall => stops += 1,
             Stop::Interrupt => {}
-            Stop::Signal(_) => return Ok(None),
+            Stop::Signal(libc::SIGSTOP) => signal = libc::SIGSTOP,
+            Stop::Signal(_) => return Err(Errno::FAULT),
         }
     }
-    Ok(Some(thread.ask::<Registers>(libc::PTRACE_GETREGS, 0)?.rax as i32))
+    Ok(thread.ask::<Registers>(libc::PTRACE_GETREGS, 0)?.rax as i32)
 }
 
 /// The place and value of `rseq_cs`, which the kernel clears once the thread runs other code.

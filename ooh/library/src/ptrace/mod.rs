@@ -123,9 +123,13 @@ impl Tracee {
         Err(Errno::TIMEDOUT)
     }
 
+    /// The signal that it is about to get, or 0.
+    fn signal(self) -> c_int {
+        if let Some(Stop::Signal(signal)) = self.stop() { signal } else { 0 }
+    }
+
     /// One that has not stopped yet is let go when its tracer ends.
     fn release(self) {
-        let signal = if let Some(Stop::Signal(signal)) = self.stop() { signal } else { 0 };
-        let _ = self.order(libc::PTRACE_DETACH, signal);
+        let _ = self.order(libc::PTRACE_DETACH, self.signal());
     }
 }

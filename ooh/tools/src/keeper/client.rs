@@ -99,7 +99,10 @@ fn socket(pid: u32) -> Result<PathBuf, Failure> {
     };
     let folder = own_folder()
         .map_err(|error| Failure::of("make a folder for the keeper")(format!("{error:#}")))?;
-    Ok(folder.join(format!("{pid}.{PROTOCOL}")))
+    // Containers may share the folder, and each has its own ids.
+    let namespace =
+        fs::metadata("/proc/self/ns/pid").map_err(Failure::of("find the PID namespace"))?;
+    Ok(folder.join(format!("{}-{pid}.{PROTOCOL}", namespace.ino())))
 }
 
 /// The socket listens before the keeper starts, so nobody has to wait for it to appear.

@@ -54,6 +54,17 @@ fn every_stock_method_on_6_12() -> Result<()> {
         );
         Ok(())
     });
+    for scene in ["meets_execs", "meets_threads_and_signals"] {
+        scenes.play(&format!("a start harms no process: {scene}"), || {
+            assert_eq!(guest.run(&format!("edges {scene} pagemap-scan"))?, "status 15");
+            Ok(())
+        });
+    }
+    scenes.play("another namespace's /proc", || {
+        let refusal = guest.run("edges has_a_foreign_proc")?;
+        assert!(refusal.contains("or is another PID namespace's"), "{refusal}");
+        Ok(())
+    });
     scenes.play("a checkpoint whose parent is unknown is a full one", || {
         let (none, stale) = (
             "all, no parent has a mark",

@@ -100,6 +100,7 @@ pub fn odd_processes_get_errors_or_answers(guest: &Shell, method: &str) -> Resul
         ("rejoins", "named, complete\nnamed, complete\nnamed, complete"),
         ("grows", "grown"),
         ("pins", pinned),
+        ("pins_a_huge_page", pinned),
         ("competes", rival),
         ("is_debugged", debugged),
         ("is_vast", vast),

@@ -123,7 +123,7 @@ fn only_listed_guests_are_served_and_at_their_rate(dom0: &Dom0, guest: &Domain<'
     assert_eq!(guest.run("edges competes spml")?, NO_SERVICE);
     let uuid = dom0.run(&format!("basename $(xenstore-read /local/domain/{}/vm)", guest.id()))?;
     let _service = serve(dom0, &format!("--rate 10 {}", uuid.to_uppercase()), 1)?;
-    // Ten of the fifty are saved up.
+    // Up to ten of the fifty are saved up.
     let milliseconds: u64 = guest.run("edges floods")?.parse()?;
     assert!(milliseconds >= 3800, "{milliseconds}");
     Ok(())

@@ -24,7 +24,7 @@ use super::pagemap::{self, BLOCK_PAGES, PROTECTED, is_own};
 use crate::error::{Error, Result};
 use crate::layout::{Area, Backing, Layout};
 use crate::pages::Pages;
-use crate::process::{Claim, Process, number_in};
+use crate::process::{Claim, Process, has_pins};
 use crate::{Changes, Lapse, PAGE_SIZE};
 
 /// The top of a thread's stack, where the C library keeps its id. The kernel clears that for whoever
@@ -143,7 +143,7 @@ impl Backend for Protector {
         let own = own.union(&later);
         let pages = own.union(&self.own).without(&clean);
         self.own = own;
-        let has_pins = number_in(&self.status, "VmPin:")?.is_some_and(|size| size > 0);
+        let has_pins = has_pins(&self.status)?;
         let had_pins = std::mem::replace(&mut self.has_pins, has_pins);
         Ok(Changes { pages, lapse: (has_pins || had_pins).then_some(Lapse::Pinned) })
     }

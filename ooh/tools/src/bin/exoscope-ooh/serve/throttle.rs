@@ -14,8 +14,9 @@ pub struct Throttle {
 }
 
 impl Throttle {
+    /// Nothing is saved up at first, or a guest would gain by ending its sessions.
     pub fn new(rate: u32, now: Instant) -> Self {
-        Self { interval: Duration::from_secs(1) / rate, paid_at: now }
+        Self { interval: Duration::from_secs(1) / rate, paid_at: now + BURST }
     }
 
     /// Returns how long the guest must wait.
@@ -44,8 +45,8 @@ mod tests {
 
     #[test]
     fn a_flood_gets_its_rate_or_a_quarter_of_a_core() {
-        assert!((6000..=6101).contains(&served(1, Duration::from_micros(10))));
-        assert!((150..=153).contains(&served(1, Duration::from_millis(100))));
-        assert!((15_000..=15_251).contains(&served(0, Duration::from_millis(1))));
+        assert_eq!(served(1, Duration::from_micros(10)), 6000);
+        assert_eq!(served(1, Duration::from_millis(100)), 150);
+        assert_eq!(served(0, Duration::from_millis(1)), 15_000);
     }
 }

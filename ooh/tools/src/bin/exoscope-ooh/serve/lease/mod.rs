@@ -3,7 +3,10 @@
 //! Xen has one log for a domain, and a migration takes it without a word: it switches the log off and on
 //! again. To empty that log would corrupt the guest that arrives. So after each emptying one idle frame
 //! is marked, as a canary. The log is the service's only while the canary is there, and while Xen's count
-//! of marks agrees with its bits, which it does not after the log has been off.
+//! of marks does not exceed its bits, which it does after the log has been off.
+//!
+//! Xen may interrupt a reading, and a back end in dom0 may mark a frame meanwhile. That reading then counts
+//! a mark that it does not show. If it emptied the log, the next shows a mark that it does not count.
 
 use std::io;
 use std::ops::Range;
@@ -16,6 +19,8 @@ use super::protocol::Answer;
 /// How long another's log is left alone. A migration would fail if the log were switched on between its own
 /// two steps, or if it found Xen busy with a reading.
 const COURTESY: Duration = Duration::from_secs(1);
+/// How often the log is read before too high a count is believed.
+const LOOKS: usize = 4;
 const OVERFLOWED: &str = "Xen had no memory for the log; restart the service with --reclaim";
 const IN_USE: &str = "another program has the log, or the guest has a PCI device of the host's";
 
@@ -48,15 +53,22 @@ impl Log for DirtyLog {
 pub struct Lease<L> {
     pub log: L,
     canary: u64,
+    /// What Xen's count was when the log was switched on, until an emptying resets it.
+    stale_count: u64,
     /// Whether the guest has been told of every write since its last answer.
     is_unbroken: bool,
     /// Why the log could last not be had, and when.
     refusal: Option<(String, Instant)>,
 }
 
+struct Sighting {
+    is_ours: bool,
+    count: u64,
+}
+
 impl<L: Log> Lease<L> {
     pub fn new(log: L, canary: u64) -> Self {
-        Self { log, canary, is_unbroken: false, refusal: None }
+        Self { log, canary, stale_count: 0, is_unbroken: false, refusal: None }
     }
 
     pub fn fetch(&mut self, now: Instant) -> Answer {
@@ -83,24 +95,37 @@ impl<L: Log> Lease<L> {
     /// Switches the log off, if it is this service's or an earlier one's.
     pub fn release(&mut self) -> io::Result<()> {
         self.is_unbroken = false;
-        if self.is_ours()? { self.log.switch(false) } else { Ok(()) }
+        if self.look()?.is_ours { self.log.switch(false) } else { Ok(()) }
     }
 
-    fn is_ours(&mut self) -> io::Result<bool> {
-        let canary = self.canary;
-        self.log.read(false).map(|reading| words_if_ours(&reading, canary, 0).is_some())
+    fn look(&mut self) -> io::Result<Sighting> {
+        let mut count = 0;
+        for _ in 0..LOOKS {
+            let reading = self.log.read(false)?;
+            count = reading.count;
+            if !has_frame(reading.words, self.canary) {
+                break;
+            }
+            let bits: u64 = used_words(reading.words)
+                .iter()
+                .map(|[_, bits]| u64::from(bits.count_ones()))
+                .sum();
+            if count <= self.stale_count + bits {
+                return Ok(Sighting { is_ours: true, count });
+            }
+        }
+        Ok(Sighting { is_ours: false, count })
     }
 
     /// Gives none if the log has only just been switched on.
     fn take_frames(&mut self, was_ours: bool) -> io::Result<Option<Vec<[u64; 2]>>> {
         // A log for which Xen had no memory cannot be read, and so cannot be known as the service's.
-        let reading = self.log.read(false).map_err(|error| match error.kind() {
+        let sighting = self.look().map_err(|error| match error.kind() {
             io::ErrorKind::OutOfMemory => io::Error::other(OVERFLOWED),
             _ => error,
         })?;
-        let stale_count = reading.count;
-        if words_if_ours(&reading, self.canary, 0).is_some() {
-            return self.empty(0).map(Some);
+        if sighting.is_ours {
+            return self.empty().map(Some);
         } else if self.log.has_views() {
             return Err(io::Error::other(
                 "the guest has altp2m views, with which a log would crash it",
@@ -108,19 +133,26 @@ impl<L: Log> Lease<L> {
         } else if was_ours || self.log.switch(true).is_err() {
             return Err(io::Error::other(IN_USE));
         }
+        self.stale_count = sighting.count;
         self.log.mark(self.canary..self.canary + 1)?;
-        self.empty(stale_count).map(|_| None)
+        if self.look()?.is_ours {
+            self.empty().map(|_| None)
+        } else {
+            Err(io::Error::other(IN_USE))
+        }
     }
 
-    fn empty(&mut self, stale_count: u64) -> io::Result<Vec<[u64; 2]>> {
+    /// The log was the service's a moment ago, so the canary alone tells whether it still is.
+    fn empty(&mut self) -> io::Result<Vec<[u64; 2]>> {
         let reading = self.log.read(true)?;
-        if let Some(words) = words_if_ours(&reading, self.canary, stale_count) {
+        let (words, is_ours) = (used_words(reading.words), has_frame(reading.words, self.canary));
+        self.stale_count = 0;
+        if is_ours {
             self.log.mark(self.canary..self.canary + 1)?;
             return Ok(words);
         }
-        // It changed hands just now, and its owner gets its bits back, but for a canary that it never set.
-        for [index, mut bits] in used_words(reading.words) {
-            bits &= !(u64::from(index == self.canary / 64) << (self.canary % 64));
+        // It changed hands just now, and its owner gets its bits back.
+        for [index, mut bits] in words {
             while bits != 0 {
                 let skipped = bits.trailing_zeros();
                 let end = skipped + (bits >> skipped).trailing_ones();
@@ -132,11 +164,8 @@ impl<L: Log> Lease<L> {
     }
 }
 
-fn words_if_ours(reading: &LogReading<'_>, canary: u64, stale_count: u64) -> Option<Vec<[u64; 2]>> {
-    reading.words.get(canary as usize / 64).filter(|&word| word >> (canary % 64) & 1 == 1)?;
-    let words = used_words(reading.words);
-    let count: u64 = words.iter().map(|[_, bits]| u64::from(bits.count_ones())).sum();
-    (stale_count + count == reading.count).then_some(words)
+fn has_frame(words: &[u64], frame: u64) -> bool {
+    words.get(frame as usize / 64).is_some_and(|word| word >> (frame % 64) & 1 == 1)
 }
 
 /// Most of the bitmap is zeros, so it is first looked at in long strides.

@@ -13,6 +13,8 @@ struct Faulty {
     count: Cell<u64>,
     has_overflowed: Cell<bool>,
     copy: [u64; 2],
+    /// A back end marks the last of these, if any, in the middle of each reading.
+    late: Vec<Option<u64>>,
     /// A migration takes the log after so many more calls, and the guest writes before and after.
     calls_until_migration: Cell<Option<u32>>,
 }
@@ -58,6 +60,9 @@ impl Log for Faulty {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
         self.copy = if and_empty { self.words.take() } else { *self.words.borrow() };
+        if let Some(frame) = self.late.pop().flatten() {
+            self.write(frame);
+        }
         let count = if and_empty { self.count.take() } else { self.count.get() };
         Ok(LogReading { words: &self.copy, count })
     }
@@ -80,7 +85,7 @@ fn running(now: Instant) -> Lease<Faulty> {
 #[test]
 fn a_migration_keeps_its_bits_between_whichever_calls_of_a_fetch_it_begins() {
     for (is_running, calls) in
-        (0..4).map(|calls| (true, calls)).chain((2..6).map(|calls| (false, calls)))
+        (0..4).map(|calls| (true, calls)).chain((2..7).map(|calls| (false, calls)))
     {
         let now = Instant::now();
         let mut lease =
@@ -121,4 +126,22 @@ fn a_log_that_overflows_makes_all_dirty_and_stays_as_it_is_for_a_migration_to_fa
     assert!(lease.log.has_overflowed.get());
     lease.log.switch(false).unwrap();
     assert_eq!(lease.fetch(now + 2 * COURTESY), Answer::Restarted);
+}
+
+#[test]
+fn a_mark_in_the_middle_of_any_reading_is_named_and_the_log_stays_the_services() {
+    for reading in 1..7 {
+        let (now, mut lease) = (Instant::now(), Lease::new(Faulty::default(), CANARY));
+        lease.log.count.set(9);
+        lease.log.late = (0..=reading).map(|left| (left == 0).then_some(20)).collect();
+        assert_eq!(lease.fetch(now), Answer::Restarted);
+        let named = (0..3).fold(0, |named, _| match lease.fetch(now) {
+            Answer::Frames(words) => named | words[0][1],
+            other => panic!("{other:?} after a mark in reading {reading}"),
+        });
+        // The first reading of a log that is on belongs to the answer that all is dirty.
+        assert_eq!(named >> 20 & 1 == 1, reading > 1, "reading {reading}");
+        lease.release().unwrap();
+        assert!(!lease.log.is_on.get());
+    }
 }
