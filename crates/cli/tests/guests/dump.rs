@@ -28,7 +28,8 @@ use crate::support::{Outcome, PROGRAM, Result, eventually, qmp, run};
 pub const IDT: u64 = 0xffff_fe00_0000_0000;
 
 fn vcpus(target: impl AsRef<OsStr>) -> Result<Vec<Vcpu>> {
-    Ok(exoscope_sources::open(target.as_ref())?.source.vcpus_without_pause().unwrap())
+    let source = exoscope_sources::open(target.as_ref())?.source;
+    eventually("it gives registers", || Ok(source.vcpus_without_pause()))
 }
 
 fn time_used(source: &Source) -> Duration {
@@ -163,7 +164,8 @@ fn a_live_dump_is_read_and_described(guest: &Guest) -> Result {
     let (place, before) = (Place::new()?, Timestamp::now() - Duration::from_millis(1));
     let mut row = Value::Null;
     assert_tasks(guest, false, || {
-        row = place.run("dump --json", guest.name()).clean_rows().remove(0);
+        // A socket that is only found gets a quarter of a second, too little on a busy host.
+        row = place.run("dump --json", qmp(guest)).clean_rows().remove(0);
         Ok(run("ps --json", &place.image).clean_rows())
     })?;
     assert_eq!(stops(guest)?, 0);

@@ -19,7 +19,7 @@ use crate::internal::DumpFiles;
 use crate::{Error, ErrorKind, Result, guest};
 
 /// A busy QMP socket gives no answer, and each question waits only briefly.
-const RUN_STATE_TRIES: usize = 10;
+const TRIES: usize = 10;
 
 /// How to dump a guest. Start from the default and change fields.
 #[derive(Clone, Debug, Default)]
@@ -225,7 +225,11 @@ impl<'a> Job<'a> {
     fn copy(&mut self, ram: &Ram<'_>, image: &Draft, is_still: bool) -> Result<Taken> {
         let (source, kernel) = (self.source, self.kernel);
         let context = Context {
-            vcpus: source.registers.as_ref().and_then(|all| all.vcpus()).unwrap_or_default(),
+            vcpus: source
+                .registers
+                .as_ref()
+                .and_then(|all| (0..TRIES).find_map(|_| all.vcpus()))
+                .unwrap_or_default(),
             is_paravirtualized: source.is_paravirtualized,
             page_table: kernel.filter(|_| !is_still).map(|kernel| kernel.page_tables.root),
         };
@@ -283,7 +287,7 @@ impl<'a> Job<'a> {
     }
 
     fn is_moving(&self) -> Option<bool> {
-        (0..RUN_STATE_TRIES).find_map(|_| self.source.run()).map(Run::is_moving)
+        (0..TRIES).find_map(|_| self.source.run()).map(Run::is_moving)
     }
 
     fn report(&mut self, stage: DumpStage, done: u64, total: u64) -> Result<()> {
