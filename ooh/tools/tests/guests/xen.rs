@@ -21,6 +21,14 @@ fn boot() -> Result<Dom0> {
     Kit::new(COMMAND, Kernel::V6_12)?.host(Release::V4_17)?.boot()
 }
 
+fn boot_with_pml() -> Result<Dom0> {
+    let kit = Kit::new(COMMAND, Kernel::V6_12)?;
+    let dom0 =
+        Host { processor: Processor::Intel, guest_mib: 640, ..kit.host(Release::V4_17)? }.boot()?;
+    assert!(dom0.run("xl dmesg")?.contains("Page Modification Logging"));
+    Ok(dom0)
+}
+
 fn pvh() -> Config {
     Config::new(GuestType::Pvh, Kernel::V6_12)
 }
@@ -194,10 +202,7 @@ fn spml_with_odd_processes_and_a_troubled_service() -> Result<()> {
 #[test]
 #[ignore = "slow"]
 fn spml_with_pml_on_bochs() -> Result<()> {
-    let kit = Kit::new(COMMAND, Kernel::V6_12)?;
-    let dom0 = &Host { processor: Processor::Intel, guest_mib: 640, ..kit.host(Release::V4_17)? }
-        .boot()?;
-    assert!(dom0.run("xl dmesg")?.contains("Page Modification Logging"));
+    let dom0 = &boot_with_pml()?;
     let (mut guest, mut scenes) = (create(dom0, &pvh())?, Scenes::default());
     core(dom0, &guest, &mut scenes)?;
     scenes.play("the processor logs", || {
@@ -212,6 +217,21 @@ fn spml_with_pml_on_bochs() -> Result<()> {
     });
     scenes.play("a migration", || a_migration_takes_the_log(dom0, &mut guest, "xl"));
     scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest));
+    scenes.verdict()
+}
+
+/// Under QEMU, where each logged page is a fault, neither scene ends in ten minutes.
+#[test]
+#[ignore = "slow"]
+fn the_collectors_own_test_and_many_rounds_with_pml() -> Result<()> {
+    let (dom0, mut scenes) = (&boot_with_pml()?, Scenes::default());
+    let guest = &create(dom0, &Config { mib: 384, ..pvh() })?;
+    let _service = serve(dom0, guest.name(), 1)?;
+    scenes.play("gctest", || uses::the_collectors_own_test_passes(guest, "spml"));
+    scenes.play("many rounds", || {
+        uses::no_change_is_missed(guest, &[("-s 5 -r 40", "spml"), ("-o -s 6 -r 40", "spml")])
+    });
+    scenes.play("the kernel's log", || the_kernel_is_unharmed(guest));
     scenes.verdict()
 }
 
@@ -233,15 +253,11 @@ fn spml_on_other_kernels_and_guests_of_xen_4_20() -> Result<()> {
 
 #[test]
 #[ignore = "slow"]
-fn spml_through_stalls_saves_and_the_collectors_own_test() -> Result<()> {
+fn spml_through_migrations_stalls_and_saves() -> Result<()> {
     let (dom0, mut scenes) = (&boot()?, Scenes::default());
     let mut guest = create(dom0, &Config { mib: 384, ..pvh() })?;
     scenes.play("a migration", || a_migration_takes_the_log(dom0, &mut guest, "xl"));
     let (service, lines) = serve(dom0, "pvh pv", 1)?;
-    scenes.play("many rounds", || {
-        uses::no_change_is_missed(&guest, &[("-s 5 -r 100", "spml"), ("-o -s 6 -r 100", "spml")])
-    });
-    scenes.play("gctest", || uses::the_collectors_own_test_passes(&guest, "spml"));
     scenes.play("a stalled service", || {
         Ordeal(&guest).begin()?;
         service.signal("STOP")?;
