@@ -126,8 +126,11 @@ static void forks(void)
 	*page = 3;
 	collect(tracker, (void *)page);
 	collect(tracker, (void *)page);
-	/* A child must not keep pages protected once their handler has gone. */
-	child_that(SIG_IGN);
+	/* A child that has yet to close the tracker's descriptors must not keep pages protected. */
+	if (!MUST(syscall(SYS_fork))) {
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+		rest();
+	}
 	ooh_stop(tracker);
 	*page = 4;
 	collect(start(0), (void *)page);

@@ -10,7 +10,8 @@ use linux_raw_sys::general::{
     uffdio_writeprotect,
 };
 use linux_raw_sys::ioctl::{
-    UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER, UFFDIO_WAKE, UFFDIO_WRITEPROTECT,
+    UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE,
+    UFFDIO_WRITEPROTECT,
 };
 use rustix::io::{self, Errno};
 use rustix::ioctl::{Opcode, Updater, ioctl};
@@ -78,9 +79,19 @@ impl Descriptor {
     /// No page is protected afterwards. One that `mremap` took out of a registration may have kept the mark
     /// of protection, though it can be written.
     pub fn register(&self, range: &Range<u64>) -> io::Result<()> {
-        let mut request = uffdio_register { range: span(range), mode: REGISTER_MODE_WP, ioctls: 0 };
-        self.request::<UFFDIO_REGISTER, _>(&mut request)?;
+        self.take(range)?;
         self.protect(range, false)
+    }
+
+    /// Linux may let one userfaultfd end another's registration, but never lets it take one over.
+    pub fn unregister(&self, range: &Range<u64>) -> io::Result<()> {
+        self.take(range)?;
+        self.request::<UFFDIO_UNREGISTER, _>(&mut span(range))
+    }
+
+    fn take(&self, range: &Range<u64>) -> io::Result<()> {
+        let mut request = uffdio_register { range: span(range), mode: REGISTER_MODE_WP, ioctls: 0 };
+        self.request::<UFFDIO_REGISTER, _>(&mut request)
     }
 
     /// Ends all protection, by putting another file in its place.

@@ -11,6 +11,7 @@ mod descriptor;
 mod handler;
 mod scan;
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -39,6 +40,8 @@ pub(super) struct Protector {
     /// Without one, the kernel lifts the protection by itself.
     handler: Option<Handler>,
     registered: Pages,
+    /// The whole mappings that those pages lie in.
+    mappings: Vec<Range<u64>>,
     /// The pages of its own that the process had at the last collection.
     own: Pages,
     _claim: Claim,
@@ -72,6 +75,7 @@ impl Protector {
             has_pins: false,
             handler: None,
             registered: Pages::default(),
+            mappings: Vec::new(),
             own: Pages::default(),
             _claim: claim,
         })
@@ -82,6 +86,7 @@ impl Protector {
     /// To register a part would split the mapping, which the process could then no longer `mremap`.
     fn register(&mut self, layout: &Layout) -> Pages {
         let (mut kept, mut registered) = (Pages::default(), Pages::default());
+        self.mappings.clear();
         for areas in layout.0.chunk_by(|a, b| a.whole == b.whole) {
             let Area { whole, backing: Backing::Zeros, .. } = &areas[0] else { continue };
             let is_known = self.registered.within(whole).next().is_some();
@@ -91,6 +96,7 @@ impl Protector {
                 continue;
             }
             areas.iter().for_each(|area| registered.push(area.range.clone()));
+            self.mappings.push(whole.clone());
         }
         self.registered = registered;
         kept
@@ -126,6 +132,13 @@ impl Protector {
             }
         }
         Ok(later)
+    }
+}
+
+impl Drop for Protector {
+    /// A child that has not run yet still has the descriptor, and would keep the next tracker out.
+    fn drop(&mut self) {
+        self.mappings.iter().for_each(|mapping| _ = self.descriptor.unregister(mapping));
     }
 }
 
