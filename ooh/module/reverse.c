@@ -141,7 +141,8 @@ static int search_areas(struct search *search, struct indexed_area *area, struct
 				ooh_spans_add(search->found, vma->vm_start, vma->vm_end);
 		} else if (vma->vm_flags & VM_MAYSHARE || !READ_ONCE(vma->anon_vma)) {
 			continue;
-		} else if (!area || vma->vm_flags & VM_HUGETLB) {
+		} else if (!area || vma->vm_file) {
+			/* Linux 7.3 indexes the copies of a file's pages in another way. This takes in hugetlbfs. */
 			error = test_range(search, vma->vm_start, vma->vm_end);
 		} else {
 			area->indexes.start = vma->vm_pgoff;
