@@ -1,6 +1,7 @@
 use std::ffi::OsStr;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use exoscope_lab::{Guest, Kernel, Machine, Monitor, Ram};
 use serde_json::json;
@@ -52,25 +53,50 @@ fn q35_with_a_ram_file_is_read_from_the_process_and_from_the_file() -> Result {
 
 #[test]
 fn a_hole_that_was_moved_is_found_in_every_kind_of_image() -> Result {
-    let guest =
-        boot_above_the_hole(&machine("pc,max-ram-below-4g=256M", 768, Ram::File, Monitor::None))?;
+    let guest = boot_above_the_hole(&Machine {
+        // No room is left for the kernel below the hole.
+        kernel_arguments: "memmap=4K$56M,4K$108M,4K$160M,4K$212M",
+        ..machine("pc,max-ram-below-4g=256M", 768, Ram::File, Monitor::None)
+    })?;
     assert_reads(&guest, guest.name(), "shared RAM, without QMP")?;
     assert_reads(&guest, guest.ram_file(), "raw memory")?;
     assert_tasks(&guest, false, || Ok(run("ps --json", guest.dump_elf()?).clean_rows()))?;
 
     // A raw image has the hole in it. QEMU would write out all its zeros.
     assert_tasks(&guest, false, || {
-        let image = guest.folder().join("with-hole");
-        guest.qmp("stop", json!({}))?;
         let script = r#"dd if="$1" of="$2" bs=1M count=256 && dd if="$1" of="$2" bs=1M skip=256 seek=4096 conv=sparse"#;
-        let copy = std::process::Command::new("sh")
-            .args(["-c", script, "sh"])
-            .args([&guest.ram_file(), &image])
-            .output()?;
-        assert!(copy.status.success());
-        guest.qmp("cont", json!({}))?;
+        Ok(run("ps --json", copy_ram(&guest, script)?).clean_rows())
+    })?;
+
+    // Under a wrong layout, any bytes may stand where the table that maps the kernel should.
+    let memory = guest.memory()?;
+    let table = memory.physical(memory.symbol("level3_kernel_pgt")?)?;
+    drop(memory);
+    let above_hole = table.checked_sub(1 << 32).expect("the kernel lies above the hole");
+    assert_tasks(&guest, false, || {
+        let image = copy_ram(&guest, r#"cp "$1" "$2" && truncate --size 1536M "$2""#)?;
+        let file = std::fs::File::options().write(true).open(&image)?;
+        // The counts of a `struct page`, which read as one page of 1 GiB.
+        file.write_all_at(&0xffff_ffff_u64.to_le_bytes(), (896 << 20) + above_hole + 510 * 8)?;
+        // An entry that leads to a table of 512 pages of 2 MiB.
+        let pages = (0..512_u64).flat_map(|page| (page << 21 | 0x83).to_le_bytes());
+        file.write_all_at(&Vec::from_iter(pages), (768 << 20) + above_hole + 4096)?;
+        file.write_all_at(&((table + 4096) | 3).to_le_bytes(), (768 << 20) + above_hole + 510 * 8)?;
         Ok(run("ps --json", image).clean_rows())
     })
+}
+
+/// Runs a script that copies the RAM file, `$1`, to `$2`, while the guest stands still.
+fn copy_ram(guest: &Guest, script: &str) -> Result<PathBuf> {
+    let image = guest.folder().join("copy");
+    guest.qmp("stop", json!({}))?;
+    let copy = std::process::Command::new("sh")
+        .args(["-c", script, "sh"])
+        .args([&guest.ram_file(), &image])
+        .output()?;
+    assert!(copy.status.success());
+    guest.qmp("cont", json!({}))?;
+    Ok(image)
 }
 
 #[test]
@@ -121,7 +147,7 @@ fn reading_backs_no_ram_that_the_guest_never_touched() -> Result {
     let task = memory.task(guest.start_idle("wild")?)?;
     let direct_map = task - memory.physical(task)?;
     guest.qmp("stop", json!({}))?;
-    let is_ram = |path: &std::path::PathBuf| {
+    let is_ram = |path: &PathBuf| {
         path.read_link().is_ok_and(|link| link.to_string_lossy().contains("memfd"))
     };
     let ram = std::fs::read_dir(format!("/proc/{}/fd", guest.pid()))?

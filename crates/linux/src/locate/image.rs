@@ -13,7 +13,10 @@ use crate::{AttachError, FoundBy, Kernel, Symbols};
 pub(crate) const IMAGE: Range<VirtAddr> =
     VirtAddr(0xffff_ffff_8000_0000)..VirtAddr(0xffff_ffff_c000_0000);
 /// How much of that one attach may search, for all its candidates together. A kernel has 60 MiB.
-const MAX_SEARCHED: u64 = 1 << 30;
+const MAX_SEARCHED: u64 = 2 << 30;
+/// Half of it is kept for layouts that have searched no more than this. Under a wrong layout any
+/// bytes can pass for tables that map the whole gigabyte, and the right one must still get its turn.
+const LAYOUT_SHARE: u64 = 128 << 20;
 /// Each kernel that is kept holds its symbols and types.
 const MAX_KERNELS: usize = 8;
 const MAX_CANDIDATES: usize = 4096;
@@ -24,7 +27,8 @@ pub(super) struct Finder<'a> {
     pub found: Vec<Kernel>,
     /// The most telling reason for which a candidate failed.
     pub failure: AttachError,
-    searched: u64,
+    /// How many bytes were searched in each layout.
+    searched: Vec<u64>,
     candidates: usize,
 }
 
@@ -34,7 +38,7 @@ impl<'a> Finder<'a> {
             source,
             found: Vec::new(),
             failure: AttachError::NoKernel,
-            searched: 0,
+            searched: vec![0; source.layouts.len()],
             candidates: 0,
         }
     }
@@ -61,7 +65,7 @@ impl<'a> Finder<'a> {
                 if self.found.iter().any(|kernel| maps(memory, tables, kernel)) {
                     continue;
                 }
-                match self.examine(memory, tables) {
+                match self.examine(ram_layout, tables) {
                     Ok(mut kernel) => {
                         (kernel.found_by, kernel.ram_layout) = (found_by, ram_layout);
                         self.found.push(kernel);
@@ -80,11 +84,19 @@ impl<'a> Finder<'a> {
         }
     }
 
-    fn examine(
-        &mut self,
-        memory: &dyn PhysicalMemory,
-        tables: PageTables,
-    ) -> Result<Kernel, AttachError> {
+    /// Whether `len` more bytes may be searched in a layout. If so, they count as searched.
+    fn spend(&mut self, ram_layout: usize, len: u64) -> bool {
+        let is_modest = self.searched[ram_layout] + len <= LAYOUT_SHARE;
+        let limit = if is_modest { MAX_SEARCHED } else { MAX_SEARCHED / 2 };
+        let is_allowed = self.searched.iter().sum::<u64>() + len <= limit;
+        if is_allowed {
+            self.searched[ram_layout] += len;
+        }
+        is_allowed
+    }
+
+    fn examine(&mut self, ram_layout: usize, tables: PageTables) -> Result<Kernel, AttachError> {
+        let memory = &*self.source.layouts[ram_layout];
         let mut plan = ReadPlan::default();
         let space = AddressSpace::new(View::new(memory, &mut plan), tables);
         if let Err(ReadError::Absent(at)) = space.translate(IMAGE.start) {
@@ -104,10 +116,7 @@ impl<'a> Finder<'a> {
         if ranges.is_empty() {
             ranges = join(mappings.iter());
         }
-        ranges.retain(|range| {
-            self.searched += range.end - range.start;
-            self.searched <= MAX_SEARCHED
-        });
+        ranges.retain(|range| self.spend(ram_layout, range.end - range.start));
         let symbols = Symbols::find(&|at, into| read_or_zero(&space, at, into), &ranges)
             .ok_or(AttachError::NoSymbols)?;
 
