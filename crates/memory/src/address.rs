@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Add, Sub};
 
-/// The size of the smallest page.
+/// The size of the smallest page that any guest has. Memory is read in parts of this size.
 pub const PAGE_SIZE: u64 = 4096;
 
 macro_rules! address {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use crate::chunk::{ChunkCache, Window, assemble};
-use crate::x86_64::{PageTables, REGION_SIZE, Region};
+use crate::paging::{PageTables, REGION_SIZE, Region};
 use crate::{PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr, Word};
 
 const SLOTS: usize = 64;
@@ -44,7 +44,7 @@ impl<'a> AddressSpace<'a> {
             Some((cached, region)) if cached == number => region,
             _ => self.walk(at)?,
         };
-        region.translate(&self.view, at)
+        region.translate(self.tables.paging, &self.view, at)
     }
 
     /// Reads an integer.
@@ -101,7 +101,8 @@ impl<'a> AddressSpace<'a> {
         at: VirtAddr,
         into: &mut [u8],
     ) -> Result<(), ReadError> {
-        let translate = |at| tables.region(&self.view, at)?.translate(&self.view, at);
+        let translate =
+            |at| tables.region(&self.view, at)?.translate(tables.paging, &self.view, at);
         read_runs(translate, at, into, |at, part| self.view.read(at, part))
     }
 

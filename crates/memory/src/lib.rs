@@ -9,6 +9,7 @@ mod buffer;
 mod chunk;
 mod error;
 mod page;
+mod paging;
 mod plan;
 mod record;
 mod source;
@@ -22,11 +23,12 @@ pub use buffer::{Buffer, Pool};
 pub use chunk::{CHUNK_SIZE, Chunk, PageSet, Word};
 pub use error::{ReadError, SourceLost};
 pub use page::{Hold, Page};
+pub use paging::{Architecture, LeafTable, Mapping, PageTables, Paging, Reach, Residence, Survey};
 pub use plan::ReadPlan;
 pub use record::Record;
 pub use source::{
-    Access, BatchedMemory, BulkMemory, CpuClocks, CpuTime, MappedMemory, PagedMemory, Pause,
-    Paused, PhysicalMemory, Piece, Presence, Refusal, Registers, Run, RunState, SinglePage,
+    Access, Account, BatchedMemory, BulkMemory, CpuClocks, CpuTime, MappedMemory, PagedMemory,
+    Pause, Paused, PhysicalMemory, Piece, Presence, Refusal, Registers, Run, RunState, SinglePage,
     SinglePages, Source, Succession,
 };
 pub use view::View;

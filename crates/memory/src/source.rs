@@ -23,6 +23,8 @@ pub struct Source {
     pub is_paravirtualized: bool,
     /// The ways in which its RAM may be laid out, the likeliest first. The guest's kernel decides.
     pub layouts: Vec<Box<dyn PhysicalMemory>>,
+    /// What an image says of itself.
+    pub account: Account,
     /// Its vCPUs' registers, if it gives them.
     pub registers: Option<Box<dyn Registers>>,
     /// Whether it runs, if it can tell.
@@ -49,6 +51,7 @@ impl Source {
             is_paravirtualized: false,
             description,
             layouts,
+            account: Account::default(),
             registers: None,
             run_state: None,
             cpu_clocks: None,
@@ -83,6 +86,23 @@ impl Source {
     pub fn check_presence(&self) -> Result<(), SourceLost> {
         self.presence.as_ref().map_or(Ok(()), |presence| presence.check())
     }
+}
+
+/// What an image says of itself. A live guest says nothing.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Account {
+    /// If it ends early, how many bytes of RAM that is known to have cost.
+    pub cut_off: Option<u64>,
+    /// Whether the tool that made it may leave RAM out on purpose.
+    pub is_selective: bool,
+    /// Whether it says that it has done so.
+    pub is_filtered: bool,
+    /// The text in which the guest's kernel described itself to that tool.
+    pub note: Option<String>,
+    /// What else its first bytes make it out to be. In raw memory, the guest chooses those.
+    pub likeness: Option<Refusal>,
+    /// What its reader should know.
+    pub warnings: Vec<String>,
 }
 
 /// Guest RAM. Reading it changes nothing in the guest.
@@ -186,7 +206,7 @@ pub trait BulkMemory: Send {
 }
 
 /// Why a hypervisor does not do what was asked.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal {
     /// What went wrong.
     pub cause: String,

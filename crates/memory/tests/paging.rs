@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
-use exoscope_memory::x86_64::{Levels, PageTables, Vcpu};
+use exoscope_memory::x86_64::Vcpu;
 use exoscope_memory::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -64,8 +64,8 @@ impl BatchedMemory for Ram {
     }
 }
 
-const FOUR: PageTables = PageTables { root: PhysAddr(0x1000), levels: Levels::Four };
-const FIVE: PageTables = PageTables { root: PhysAddr(0x5000), levels: Levels::Five };
+const FOUR: PageTables = PageTables { root: PhysAddr(0x1000), paging: Paging::x86_64(false) };
+const FIVE: PageTables = PageTables { root: PhysAddr(0x5000), paging: Paging::x86_64(true) };
 
 fn tables() -> Ram {
     Ram::new(&[

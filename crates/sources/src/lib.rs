@@ -21,12 +21,12 @@ use std::path::PathBuf;
 use exoscope_memory::Source;
 
 pub use error::{OpenError, OpenErrorKind};
-pub use image::{Context, Plan};
+pub use image::{Context, Plan, Progress, open_bytes};
 pub use loan::{Borrower, Lender, Lent};
 pub use meter::pages_mapped;
 pub use qemu::{Kind, Stub, StubDoor};
 pub use scout::{Machine, Scout};
-pub use target::{Vm, open, vms};
+pub use target::{Vm, open, open_with, vms};
 pub use traps::{Door, Waker};
 pub use wire::{SharedPages, Wire};
 pub use xen::{

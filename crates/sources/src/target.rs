@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::qemu::{self, QemuProcess};
-use crate::{OpenError, Opened, image, xen};
+use crate::{OpenError, Opened, Progress, image, xen};
 
 /// A guest that runs on this host.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +40,11 @@ pub fn vms() -> Vec<Vm> {
 
 /// Opens a target in any of its forms.
 pub fn open(target: &OsStr) -> Result<Opened, OpenError> {
+    open_with(target, &mut |_, _| {})
+}
+
+/// The same, with news of any pass through a file that has no index.
+pub fn open_with(target: &OsStr, progress: Progress<'_>) -> Result<Opened, OpenError> {
     if let Some(socket) = target.as_bytes().strip_prefix(b"qmp:") {
         return qemu::open_socket(Path::new(OsStr::from_bytes(socket)));
     }
@@ -49,10 +54,10 @@ pub fn open(target: &OsStr) -> Result<Opened, OpenError> {
         Some(("xen", name)) => xen::open(name)?.ok_or_else(xen::no_such_domain),
         Some(("libvirt", name)) => open_one(named(name, |guest| guest.hypervisor == "libvirt")),
         // A guest's name may hold a slash too, but a file that is there comes first.
-        _ if text.contains('/') && path.try_exists().unwrap_or(true) => image::open(path),
+        _ if text.contains('/') && path.try_exists().unwrap_or(true) => image::open(path, progress),
         _ => match named(&text, |_| true) {
             guests if guests.is_empty() && (text.contains('/') || path.exists()) => {
-                image::open(path)
+                image::open(path, progress)
             }
             guests if !guests.is_empty() && path.is_file() => Err(OpenError::unusable(
                 "both a file and a running guest have this name",

@@ -6,8 +6,8 @@ use std::ops::{Deref, Range};
 /// Kernels have 4 to 8 MiB.
 pub const MAX_BTF_BYTES: usize = 64 << 20;
 
-const MAGIC_AND_VERSION: u32 = 0x01_eb9f;
-const MIN_HEADER: usize = 24;
+pub(crate) const MAGIC_AND_VERSION: u32 = 0x01_eb9f;
+pub(crate) const MIN_HEADER: usize = 24;
 const RECORD: usize = 12;
 
 pub(crate) mod kind {

@@ -19,12 +19,17 @@ const MAX_NAME: usize = 128;
 pub struct Types {
     pub(crate) btf: Btf,
     pointer_size: u32,
+    pub(crate) is_sketch: bool,
 }
 
 /// A type or member that this kernel lacks, or has in a form that cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the kernel's BTF has no {0}")]
-pub struct MissingType(String);
+#[error("{} {what}", if *.is_unknown { "the kernel has no BTF, and nothing was inferred of" } else { "the kernel's types have no" })]
+pub struct MissingType {
+    what: String,
+    /// Whether the types are a sketch, so that the kernel may well have it.
+    pub is_unknown: bool,
+}
 
 /// A structure or union.
 #[derive(Clone)]
@@ -89,7 +94,21 @@ impl Types {
             .iter()
             .find_map(|name| btf.find(kind::INT, name));
         let pointer_size = if long.is_some_and(|long| long.size_or_type == 4) { 4 } else { 8 };
-        Ok(Self { btf, pointer_size })
+        Ok(Self { btf, pointer_size, is_sketch: false })
+    }
+
+    /// The size of a pointer in bytes.
+    pub fn pointer_size(&self) -> u64 {
+        self.pointer_size.into()
+    }
+
+    /// Whether they are only what could be inferred.
+    pub fn is_sketch(&self) -> bool {
+        self.is_sketch
+    }
+
+    fn lack(&self, what: String) -> MissingType {
+        MissingType { what, is_unknown: self.is_sketch }
     }
 
     /// How many types there are.
@@ -99,10 +118,8 @@ impl Types {
 
     /// The first structure of this name. Where a name may recur, follow a pointer to it instead.
     pub fn structure(&self, name: &str) -> Result<Structure<'_>, MissingType> {
-        let record = self
-            .btf
-            .find(kind::STRUCT, name)
-            .ok_or_else(|| MissingType(format!("struct {name}")))?;
+        let record =
+            self.btf.find(kind::STRUCT, name).ok_or_else(|| self.lack(format!("struct {name}")))?;
         Ok(Structure { types: self, name: name.to_owned(), record })
     }
 
@@ -111,7 +128,7 @@ impl Types {
         (self.btf.find(kind::ENUM, enumeration))
             .and_then(|record| record.items().find(|&[item, _]| self.btf.is_named(item, name)))
             .map(|[_, value]| value.into())
-            .ok_or_else(|| MissingType(format!("{name} in enum {enumeration}")))
+            .ok_or_else(|| self.lack(format!("{name} in enum {enumeration}")))
     }
 
     /// The name of one value of an enumeration, as the guest spells it.
@@ -204,7 +221,7 @@ impl<'a> Structure<'a> {
 
     /// The member at a path, or the error that names it.
     pub fn require(&self, path: &str) -> Result<Member<'a>, MissingType> {
-        self.member(path).ok_or_else(|| MissingType(format!("member {}.{path}", self.name)))
+        self.member(path).ok_or_else(|| self.types.lack(format!("member {}.{path}", self.name)))
     }
 
     /// The offset of the member at a path.
@@ -256,6 +273,14 @@ impl<'a> Member<'a> {
         }
     }
 
+    /// This member as an integer, which may be a bit field of whole bytes.
+    pub fn bytes(&self) -> Result<Integer, MissingType> {
+        match (self.bit_size, self.bit_offset % 8) {
+            (8 | 16, 0) => Ok(Integer { offset: self.offset(), size: (self.bit_size / 8) as u8 }),
+            _ => self.integer(),
+        }
+    }
+
     /// This member as a single bit.
     pub fn flag(&self) -> Result<Flag, MissingType> {
         let flag = Flag { offset: self.offset(), mask: 1 << (self.bit_offset % 8) };
@@ -287,6 +312,17 @@ impl<'a> Member<'a> {
             .is_some_and(|target| target.kind == kind::FUNCTION_TYPE)
     }
 
+    /// Whether this member points at a pointer.
+    pub fn points_at_pointer(&self) -> bool {
+        let behind = |id| {
+            self.types
+                .strip(id)
+                .filter(|record| record.kind == kind::POINTER)
+                .map(|record| record.size_or_type)
+        };
+        behind(self.type_id).and_then(behind).is_some()
+    }
+
     /// The structure that this member points at.
     pub fn pointee(&self) -> Result<Structure<'a>, MissingType> {
         let pointer = self.types.strip(self.type_id).filter(|record| record.kind == kind::POINTER);
@@ -299,7 +335,7 @@ impl<'a> Member<'a> {
     }
 
     fn is_no(&self, what: &str) -> MissingType {
-        MissingType(format!("{what} {}", self.path))
+        self.types.lack(format!("{what} {}", self.path))
     }
 }
 

@@ -1,12 +1,20 @@
-//! Structure layouts, from BTF.
+//! Structure layouts. They are read from BTF, into which DWARF, Volatility's symbol tables and
+//! inferred layouts are first turned.
 //!
 //! This crate knows nothing of guests, except that they forge things. It is internal to exoscope,
 //! and its interface may change in any release.
 
 mod btf;
+mod dwarf;
+mod isf;
 mod layout;
 mod prototype;
+mod sketch;
+mod writer;
 
 pub use btf::{BtfError, MAX_BTF_BYTES};
+pub use dwarf::btf_of_dwarf;
+pub use isf::SymbolTable;
 pub use layout::{Array, Flag, Integer, Member, MissingType, Structure, Types};
 pub use prototype::{Prototype, Scalar};
+pub use sketch::{Shape, Sketch};

@@ -63,9 +63,9 @@ fn what_is_missing_is_named() {
     let types = Types::from_btf(blob(RECORDS, &[])).unwrap();
     let task = types.structure("task").unwrap();
     let text = |missing: Option<MissingType>| missing.unwrap().to_string();
-    assert_eq!(text(types.structure("tas").err()), "the kernel's BTF has no struct tas");
-    assert_eq!(text(task.require("flag").err()), "the kernel's BTF has no member task.flag");
-    assert_eq!(text(task.integer("comm").err()), "the kernel's BTF has no integer task.comm");
+    assert_eq!(text(types.structure("tas").err()), "the kernel's types have no struct tas");
+    assert_eq!(text(task.require("flag").err()), "the kernel's types have no member task.flag");
+    assert_eq!(text(task.integer("comm").err()), "the kernel's types have no integer task.comm");
     assert!(task.require("comm").unwrap().array().unwrap().element(5).is_err());
 }
 

@@ -1,7 +1,7 @@
 //! The registers of a vCPU that has stopped at a trap.
 
-use super::{CR0_PAGING, PageTables, Vcpu};
-use crate::VirtAddr;
+use super::{CR0_PAGING, Vcpu};
+use crate::{PageTables, VirtAddr};
 
 /// The registers of a vCPU that has stopped. Only the first three can be changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

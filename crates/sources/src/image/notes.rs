@@ -1,16 +1,24 @@
-//! The notes of an ELF dump.
+//! The notes of a dump, as ELF has them.
 
 use exoscope_memory::x86_64::Vcpu;
 use exoscope_memory::{PhysAddr, VirtAddr};
-use object::elf::NoteType;
+use object::LittleEndian as LE;
+use object::elf::{FileHeader64, NT_AUXV, NoteType};
+use object::read::elf::NoteIterator;
 use serde_json::{Value, json};
+
+use super::damaged;
+use crate::OpenError;
+
+/// The notes take about a kilobyte for each vCPU.
+pub(super) const MAX_NOTE_BYTES: u64 = 16 << 20;
 
 /// The name and the type of the note that holds a [`Context`], as JSON.
 pub(super) const OWN: &[u8] = b"EXOSCOPE";
 pub(super) const CONTEXT: NoteType = NoteType(0x4558_0001);
 
 /// The name of a note that holds a `QEMUCPUState`.
-pub(super) const QEMU: &[u8] = b"QEMU";
+const QEMU: &[u8] = b"QEMU";
 
 /// Its words: a header, 18 registers, ten segments that each end in their base, and `cr[5]`.
 const RIP: usize = 17;
@@ -18,7 +26,46 @@ const RFLAGS: usize = 18;
 const IDT_BASE: usize = 48;
 const CR0: usize = 49;
 
-pub(super) fn from_qemu(index: u32, note: &[u8]) -> Option<Vcpu> {
+#[derive(Default)]
+pub(super) struct Notes {
+    pub context: Context,
+    /// VMCOREINFO.
+    pub kernel_note: Option<String>,
+    pub is_of_a_process: bool,
+}
+
+impl Notes {
+    pub fn parse(bytes: &[u8]) -> Result<Self, OpenError> {
+        let mut notes = Self::default();
+        // Nothing depends on the notes of other tools, so one that is damaged only ends the list.
+        for note in NoteIterator::<FileHeader64<LE>>::new(LE, 4, bytes)
+            .into_iter()
+            .flatten()
+            .map_while(Result::ok)
+        {
+            let vcpus = &mut notes.context.vcpus;
+            match (note.name(), note.n_type(LE)) {
+                (QEMU, _) => vcpus.extend(from_qemu(vcpus.len() as u32, note.desc())),
+                (b"VMCOREINFO", _) => notes.take_kernel_note(note.desc()),
+                (b"CORE", NT_AUXV) => notes.is_of_a_process = true,
+                (OWN, CONTEXT) => {
+                    notes.context =
+                        Context::decode(note.desc()).ok_or_else(|| damaged("exoscope's note"))?;
+                }
+                _ => {}
+            }
+        }
+        Ok(notes)
+    }
+
+    pub fn take_kernel_note(&mut self, text: &[u8]) {
+        if !text.is_empty() {
+            self.kernel_note = Some(String::from_utf8_lossy(text).into());
+        }
+    }
+}
+
+fn from_qemu(index: u32, note: &[u8]) -> Option<Vcpu> {
     let word = |at: usize| note.as_chunks().0.get(at).copied().map(u64::from_le_bytes);
     Some(Vcpu {
         index,
@@ -42,6 +89,8 @@ pub struct Context {
     /// The kernel's own top-level table, if the guest ran on. The tables that a vCPU was using may
     /// then have been freed before they were copied.
     pub page_table: Option<PhysAddr>,
+    /// Whether it is the copy of an image that lacks some RAM on purpose.
+    pub is_selective: bool,
 }
 
 impl Context {
@@ -72,12 +121,13 @@ impl Context {
         let note = json!({
             "paravirtualized": self.is_paravirtualized,
             "page_table": self.page_table.map(|at| hex(at.0)),
+            "selective": self.is_selective,
             "vcpus": Vec::from_iter(self.vcpus.iter().map(vcpu)),
         });
         note.to_string().into_bytes()
     }
 
-    pub(super) fn decode(note: &[u8]) -> Option<Self> {
+    fn decode(note: &[u8]) -> Option<Self> {
         let word =
             |value: &Value| u64::from_str_radix(value.as_str()?.strip_prefix("0x")?, 16).ok();
         let vcpu = |vcpu: &Value| {
@@ -99,6 +149,7 @@ impl Context {
             vcpus: note["vcpus"].as_array()?.iter().map(vcpu).collect::<Option<_>>()?,
             is_paravirtualized: note["paravirtualized"].as_bool()?,
             page_table: word(&note["page_table"]).map(PhysAddr),
+            is_selective: note["selective"] == true,
         })
     }
 }

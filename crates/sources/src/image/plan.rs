@@ -2,14 +2,12 @@
 
 use std::ops::Range;
 
-use exoscope_memory::{PAGE_SIZE, PhysAddr};
+use exoscope_memory::{Architecture, PAGE_SIZE, PhysAddr};
 
 use super::{Context, notes};
 
 const FILE_HEADER: u64 = 64;
 const PROGRAM_HEADER: u64 = 56;
-/// Volatility 3 reads no more segments than `e_phnum` can count. The note and an alias take two.
-const MAX_SEGMENTS: usize = 0xfffe - 2;
 const LOAD: u64 = 1;
 const NOTE: u64 = 4;
 const READABLE: u64 = 4;
@@ -25,15 +23,19 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Volatility 3 reads no more segments than `e_phnum` can count. The note and an alias take two.
+    pub const MAX_SEGMENTS: usize = 0xfffe - 2;
+
     /// A dump of these ranges, which are in order.
     ///
     /// An `alias` shows the page at its second address at its first too, unless that has RAM.
     pub fn new(
         ram: &[Range<PhysAddr>],
+        architecture: Architecture,
         context: &Context,
         alias: Option<(PhysAddr, PhysAddr)>,
     ) -> Self {
-        let (ranges, note) = (bridge(ram, MAX_SEGMENTS), note(context));
+        let (ranges, note) = (bridge(ram, Self::MAX_SEGMENTS), note(context));
         let note_offset = FILE_HEADER + PROGRAM_HEADER * (ranges.len() as u64 + 2);
         let mut plan = Self {
             headers: Vec::new(),
@@ -54,10 +56,15 @@ impl Plan {
             loads.insert(place, (second..second + PAGE_SIZE, offset));
         }
 
+        let machine = match architecture {
+            Architecture::X86 => 3,
+            Architecture::Arm64 => 183,
+            _ => 62,
+        };
         #[rustfmt::skip]
         let mut words = vec![
             0x0001_0102_464c_457f, 0,                 // magic, 64-bit, little-endian, version 1
-            1 << 32 | 62 << 16 | 4,                   // version 1, x86-64, a core file
+            1 << 32 | machine << 16 | 4,              // version 1, a core file
             0, FILE_HEADER, 0,                        // no entry, program headers, no sections
             PROGRAM_HEADER << 48 | FILE_HEADER << 32, // no flags, and the headers' sizes
             loads.len() as u64 + 1,
@@ -111,17 +118,18 @@ mod tests {
     use exoscope_memory::VirtAddr;
     use exoscope_memory::x86_64::Vcpu;
 
-    use super::super::elf;
+    use super::super::{Image, Plain, elf};
     use super::*;
 
     fn pages(frames: Range<u64>) -> Range<PhysAddr> {
         PhysAddr(frames.start * PAGE_SIZE)..PhysAddr(frames.end * PAGE_SIZE)
     }
 
-    fn read_back(plan: &Plan) -> elf::Dump {
+    fn read_back(plan: &Plan) -> Image {
         let file = tempfile::tempfile().unwrap();
         file.write_all_at(&plan.headers, 0).unwrap();
-        elf::parse(&file, plan.size).unwrap()
+        file.set_len(plan.size).unwrap();
+        elf::parse(Plain::open(file).unwrap(), &mut |_, _| {}).unwrap()
     }
 
     #[test]
@@ -137,12 +145,20 @@ mod tests {
             vcpus: vec![vcpu],
             is_paravirtualized: true,
             page_table: Some(PhysAddr(0x9000)),
+            is_selective: true,
         };
         let ram = [pages(4..6), pages(6..7), pages(9..10)];
-        let plan = Plan::new(&ram, &context, Some((PhysAddr(0x1000), PhysAddr(0x9000))));
+        let plan = Plan::new(
+            &ram,
+            Architecture::X86_64,
+            &context,
+            Some((PhysAddr(0x1000), PhysAddr(0x9000))),
+        );
         let dump = read_back(&plan);
-        let regions =
-            dump.layout.regions().iter().map(|region| (region.start.0, region.len, region.offset));
+        let regions = dump.layouts[0]
+            .regions()
+            .iter()
+            .map(|region| (region.start.0, region.len, region.offset));
         assert_eq!(
             Vec::from_iter(regions),
             [(0x1000, 0x1000, 0x4000), (0x4000, 0x3000, 0x1000), (0x9000, 0x1000, 0x4000)]
@@ -150,17 +166,22 @@ mod tests {
         assert_eq!(dump.context, context);
         assert_eq!(dump.context.lasting_vcpus(), [Vcpu { cr3: 0x9000, ..vcpu }]);
 
-        let shadowing = Plan::new(&ram, &context, Some((PhysAddr(0x5000), PhysAddr(0x9000))));
-        assert_eq!(read_back(&shadowing).layout.ranges(), [pages(4..7), pages(9..10)]);
+        let shadowing = Plan::new(
+            &ram,
+            Architecture::X86_64,
+            &context,
+            Some((PhysAddr(0x5000), PhysAddr(0x9000))),
+        );
+        assert_eq!(read_back(&shadowing).layouts[0].ranges(), [pages(4..7), pages(9..10)]);
     }
 
     #[test]
     fn too_many_ranges_are_joined_across_the_smallest_gaps() {
         let mut ram: Vec<_> = (0..70_000).map(|index| pages(2 * index..2 * index + 1)).collect();
         ram.push(pages(1 << 30..(1 << 30) + 1));
-        let plan = Plan::new(&ram, &Context::default(), None);
-        let layout = read_back(&plan).layout;
-        assert_eq!(layout.regions().len(), MAX_SEGMENTS);
+        let plan = Plan::new(&ram, Architecture::X86_64, &Context::default(), None);
+        let layout = read_back(&plan).layouts.remove(0);
+        assert_eq!(layout.regions().len(), Plan::MAX_SEGMENTS);
         assert!(plan.size < 80_000 * PAGE_SIZE);
         for range in ram {
             let (_, region) = layout.find(range.start).unwrap();

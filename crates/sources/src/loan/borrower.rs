@@ -125,6 +125,7 @@ impl Borrower {
         let source = Source {
             uuid: terms.uuid,
             is_paravirtualized: terms.is_paravirtualized,
+            account: terms.account,
             registers: ability(terms.registers_pause.is_some()).map(|it| it as _),
             run_state: ability(terms.has_run_state).map(|it| it as _),
             cpu_clocks: ability(terms.has_cpu_clocks).map(|it| it as _),

@@ -139,6 +139,7 @@ impl Lender {
             uuid: source.uuid.clone(),
             description: source.description.clone(),
             is_paravirtualized: source.is_paravirtualized,
+            account: source.account.clone(),
             ram,
             registers_pause: source.registers.as_ref().map(|registers| registers.pauses()),
             has_run_state: source.run_state.is_some(),

@@ -9,7 +9,7 @@ mod seat;
 
 use std::ops::Range;
 
-use exoscope_memory::{PhysAddr, Piece, SourceLost};
+use exoscope_memory::{Account, PhysAddr, Piece, SourceLost};
 use serde::{Deserialize, Serialize};
 
 pub use self::borrower::Borrower;
@@ -65,6 +65,7 @@ struct Terms {
     uuid: Option<String>,
     description: String,
     is_paravirtualized: bool,
+    account: Account,
     ram: Ram,
     /// If it gives registers, whether that pauses a vCPU.
     registers_pause: Option<bool>,

@@ -8,7 +8,7 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
 use super::command_line::{CommandLine, Properties};
 use crate::OpenError;
-use crate::ram::{GIB, Layout, MIB, Region, pci_hole_starts};
+use crate::ram::{Board, Layout, MIB, Region};
 
 const DEFAULT_RAM: u64 = 128 * MIB;
 /// QEMU allows 128 NUMA nodes and 256 DIMMs.
@@ -33,7 +33,7 @@ struct Ram {
     /// The main blocks, and then the DIMMs.
     blocks: Vec<Block>,
     main_blocks: usize,
-    holes: Vec<u64>,
+    boards: Vec<Board>,
     /// How much more may have been plugged in.
     room: u64,
 }
@@ -53,8 +53,8 @@ pub(super) fn layouts(
         ));
     }
     let mut layouts = Vec::new();
-    for &hole in &ram.holes {
-        let (placed, _) = ram.place(hole);
+    for &board in &ram.boards {
+        let (placed, _) = ram.place(board);
         layouts.extend(choices.iter().map(|addresses| {
             let in_process = |region: &Region| Region {
                 block: 0,
@@ -64,7 +64,7 @@ pub(super) fn layouts(
             Layout::new(placed.iter().map(in_process).collect())
         }));
     }
-    let (_, free) = ram.place(ram.holes[0]);
+    let (_, free) = ram.place(ram.boards[0]);
     let grown = layouts.iter().zip(&choices).take(PLUGGED_CHOICES);
     let grown: Vec<Layout> = grown
         .flat_map(|(layout, taken)| with_plugged(layout, taken, (free, ram.room), maps))
@@ -130,8 +130,11 @@ impl Ram {
             }));
         }
         let main_blocks = blocks.len();
-        let holes =
-            holes(&machine, blocks.iter().map(|block| block.size).fold(0, u64::saturating_add));
+        let boards = Board::of_machine(
+            machine.get("type").unwrap_or("pc"),
+            machine.size("max-ram-below-4g", 1),
+            blocks.iter().map(|block| block.size).fold(0, u64::saturating_add),
+        );
         let dimms = line
             .each(&["device"], "driver")
             .filter(|device| device.get("driver") == Some("pc-dimm"));
@@ -140,38 +143,14 @@ impl Ram {
         }));
         let limit = line.merged(&["m"], "size").size("maxmem", 1).unwrap_or(0);
         let room = blocks.iter().map(|block| block.size).fold(limit, u64::saturating_sub);
-        Self { blocks, main_blocks, holes, room }
+        Self { blocks, main_blocks, boards, room }
     }
 
     /// With the address of the next DIMM.
-    fn place(&self, hole: u64) -> (Vec<Region>, u64) {
-        let sizes: Vec<u64> =
-            self.blocks[..self.main_blocks].iter().map(|block| block.size).collect();
-        let mut regions = Layout::around_hole(&sizes, hole).regions().to_vec();
-        // DIMMs follow each other from the first gigabyte boundary above both the RAM and the hole.
-        let mut next =
-            regions.last().map_or(0, |last| last.end().0).max(4 * GIB).next_multiple_of(GIB);
-        for (block, dimm) in self.blocks.iter().enumerate().skip(self.main_blocks) {
-            let start = dimm.address.unwrap_or(next);
-            regions.push(Region { start: PhysAddr(start), len: dimm.size, block, offset: 0 });
-            next = next.max(start + dimm.size);
-        }
-        (regions, next)
-    }
-}
-
-/// Where the PCI hole starts, by the rules of `pc_q35_init` and `pc_init1`.
-fn holes(machine: &Properties, size: u64) -> Vec<u64> {
-    let kind = machine.get("type").unwrap_or("pc");
-    let limit = machine.size("max-ram-below-4g", 1);
-    if kind.contains("q35") {
-        let default = if size >= 0xb000_0000 { 2 * GIB } else { 0xb000_0000 };
-        vec![limit.unwrap_or(default).min(default)]
-    } else if kind.starts_with("pc") {
-        let limit = limit.unwrap_or(0xe000_0000);
-        vec![if size >= limit { limit.min(3 * GIB) } else { limit }]
-    } else {
-        pci_hole_starts(size).chain([size]).collect()
+    fn place(&self, board: Board) -> (Vec<Region>, u64) {
+        let (main, dimms) = self.blocks.split_at(self.main_blocks);
+        let sizes = Vec::from_iter(main.iter().map(|block| block.size));
+        board.place(&sizes, dimms.iter().map(|dimm| (dimm.size, dimm.address)))
     }
 }
 
@@ -210,7 +189,7 @@ mod tests {
 
     fn placed(arguments: &str) -> Vec<(u64, u64)> {
         let ram = Ram::of(&CommandLine::new(arguments.split(' ').map(Into::into).collect()));
-        ram.place(ram.holes[0])
+        ram.place(ram.boards[0])
             .0
             .iter()
             .map(|region| (region.start.0 / MIB, region.len / MIB))

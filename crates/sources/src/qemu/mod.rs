@@ -55,6 +55,16 @@ pub(crate) fn open_pid(pid: &str) -> Result<Opened, OpenError> {
 }
 
 fn assemble(process: &QemuProcess, monitor: Option<(&Path, Layout)>) -> Result<Opened, OpenError> {
+    let machine = process.command_line.merged(&["machine", "M"], "type");
+    if ["confidential-guest-support", "memory-encryption"]
+        .iter()
+        .any(|key| machine.get(key).is_some())
+    {
+        return Err(OpenError::unusable(
+            "it is a confidential guest, whose memory is encrypted",
+            "the host cannot read it; take an image inside it, with AVML or LiME",
+        ));
+    }
     let presence = process.presence()?;
     let maps = process.maps()?;
     let layouts: Vec<Layout> = match &monitor {

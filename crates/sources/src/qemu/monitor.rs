@@ -39,7 +39,7 @@ pub(super) fn layout(qmp: &mut Qmp) -> Result<Layout, OpenError> {
     if regions.is_empty() {
         return Err(OpenError::unusable(
             "QEMU reports no guest RAM",
-            "check that this QEMU runs an x86-64 machine",
+            "check that this QEMU runs an x86 or arm64 machine",
         ));
     }
     Ok(Layout::new(regions))

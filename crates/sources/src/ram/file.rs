@@ -84,10 +84,15 @@ impl RamFile {
     pub fn health(&self) -> Result<(), SourceLost> {
         match self.failure.get() {
             None if !self.guard.has_faulted() => Ok(()),
-            Some(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
-                Err(SourceLost(format!("the memory file cannot be read: {error}")))
-            }
-            _ => Err(SourceLost("the memory file shrank while it was being read".into())),
+            Some(error) => Err(lost_file(error)),
+            None => Err(lost_file(&io::ErrorKind::UnexpectedEof.into())),
         }
     }
+}
+
+pub(crate) fn lost_file(error: &io::Error) -> SourceLost {
+    SourceLost(match error.kind() {
+        io::ErrorKind::UnexpectedEof => "the memory file shrank while it was being read".into(),
+        _ => format!("the memory file cannot be read: {error}"),
+    })
 }

@@ -71,6 +71,19 @@ impl Layout {
         Self::new(regions)
     }
 
+    /// Without what lies beyond the end of each block.
+    pub fn clipped(&self, size_of_block: impl Fn(usize) -> u64) -> Self {
+        let clip = |&region: &Region| Region {
+            len: region.len.min(size_of_block(region.block).saturating_sub(region.offset)),
+            ..region
+        };
+        Self::new(self.0.iter().map(clip).collect())
+    }
+
+    pub fn size(&self) -> u64 {
+        self.0.iter().map(|region| region.len).sum()
+    }
+
     pub fn regions(&self) -> &[Region] {
         &self.0
     }
@@ -103,14 +116,6 @@ impl Layout {
         }
         Ok(())
     }
-}
-
-/// Where the PCI hole may start in RAM of this size, when nothing says: QEMU's defaults first, then
-/// what `max-ram-below-4g` is likely to be set to.
-pub(crate) fn pci_hole_starts(size: u64) -> impl Iterator<Item = u64> {
-    const DEFAULTS: [u64; 2] = [2 * GIB, 3 * GIB];
-    let others = (1..32).rev().map(|step| step * 128 * MIB).filter(|hole| !DEFAULTS.contains(hole));
-    DEFAULTS.into_iter().chain(others).filter(move |&hole| hole < size)
 }
 
 #[cfg(test)]

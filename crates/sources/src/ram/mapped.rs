@@ -42,11 +42,7 @@ struct MappedRam {
 impl MappedRam {
     /// Each block of the layout is the file of that index. Regions beyond its end are left out.
     pub fn new(files: Arc<[RamFile]>, layout: &Layout) -> Self {
-        let mut regions = layout.regions().to_vec();
-        for region in &mut regions {
-            region.len = region.len.min(files[region.block].len().saturating_sub(region.offset));
-        }
-        let layout = Layout::new(regions);
+        let layout = layout.clipped(|block| files[block].len());
         let groups = |len: u64| vec![Group::new(); (len / CHUNK_SIZE) as usize / GROUP + 1];
         let backed = layout.regions().iter().map(|region| groups(region.len)).collect();
         Self { files, layout, backed }
