@@ -8,8 +8,8 @@ use anyhow::{Context, Result, anyhow};
 use regex_lite::Regex;
 use tempfile::TempDir;
 
-use crate::cache;
 use crate::host::{output, script};
+use crate::{Architecture, cache};
 
 const KEYRING: &str = "usr/share/keyrings/debian-archive-keyring.gpg";
 
@@ -26,14 +26,18 @@ pub(crate) struct Suite {
 impl Suite {
     /// Takes the suite from the first mirror that has it, since old ones move to Debian's archive.
     pub(crate) fn open(name: &str) -> Result<Self> {
+        Self::open_for(name, Architecture::Amd64)
+    }
+
+    pub(crate) fn open_for(name: &str, architecture: Architecture) -> Result<Self> {
         let mut outcome = Err(anyhow!("EXOSCOPE_LAB_MIRROR is empty"));
         for mirror in mirror()?.split_whitespace() {
-            outcome = outcome.or_else(|_| Self::open_at(name, mirror));
+            outcome = outcome.or_else(|_| Self::open_at(name, architecture.name(), mirror));
         }
         outcome
     }
 
-    fn open_at(name: &str, mirror: &str) -> Result<Self> {
+    fn open_at(name: &str, machine: &str, mirror: &str) -> Result<Self> {
         let state = tempfile::tempdir_in(cache::root()?)?;
         let dir = state.path();
         for folder in ["lists/partial", "archives/partial", "none"] {
@@ -41,7 +45,7 @@ impl Suite {
         }
         let keyring = keyring(name)?;
         let source =
-            format!("deb [arch=amd64 signed-by={}] {mirror} {name} main", keyring.display());
+            format!("deb [arch={machine} signed-by={}] {mirror} {name} main", keyring.display());
         // Backports hold only what differs from their release.
         let release = name.strip_suffix("-backports").map(|release| source.replace(name, release));
         fs::write(dir.join("sources.list"), format!("{source}\n{}", release.unwrap_or_default()))?;
@@ -52,6 +56,7 @@ impl Suite {
             Dir::Etc::SourceList "{0}/sources.list"; Dir::Etc::SourceParts "{0}/none";
             Dir::Etc::PreferencesParts "{0}/none"; Acquire::Languages "none"; Acquire::Retries "3";
             APT::Sandbox::User "root"; APT::Update::Error-Mode "any"; APT::Default-Release "{name}";
+            APT::Architecture "{machine}";
             #clear APT::Update::Pre-Invoke;
             #clear APT::Update::Post-Invoke;
             #clear APT::Update::Post-Invoke-Success;
@@ -117,6 +122,16 @@ impl Suite {
             script(r#"dpkg-deb --fsys-tarfile ./*.deb | tar -x -C "$1" --wildcards "${@:2}""#);
         output(untar.arg(into).args(patterns).current_dir(&download))?;
         Ok(())
+    }
+
+    /// Unpacks one file of a package that is too large to be worth unpacking to its end.
+    pub(crate) fn unpack_one(&self, package: &str, pattern: &str, to: &Path) -> Result<()> {
+        let download = tempfile::tempdir_in(self.state.path())?;
+        output(self.apt("apt-get").args(["-qq", "download", package]).current_dir(&download))?;
+        let mut untar = script(
+            r#"tar -xO --wildcards --occurrence=1 "$1" >"$2" < <(dpkg-deb --fsys-tarfile ./*.deb 2>/dev/null)"#,
+        );
+        output(untar.arg(pattern).arg(to).current_dir(&download)).map(drop)
     }
 
     /// Unpacks a source package as its makers released it, without Debian's patches.

@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::cache;
 use crate::debian::{BASE_SUITE, Suite};
 use crate::host::{output, script};
-use crate::kernel::KernelFiles;
+use crate::{Architecture, KernelFiles, cache};
 
 const INIT: &str = include_str!("../guest/init");
 /// Each `.c` file becomes a program.
@@ -23,6 +22,8 @@ const SOURCES: [(&str, &str); 9] = [
     ("uses.c", include_str!("../guest/uses.c")),
     ("workload.c", include_str!("../guest/workload.c")),
 ];
+/// The others are for x86-64 alone.
+const PORTABLE: [&str; 4] = ["fixture.h", "holder.c", "marks.c", "workload.c"];
 
 /// Writes an initramfs for this kernel into `folder`, with `extra` files at its root.
 pub(crate) fn build(kernel: &KernelFiles, extra: &[PathBuf], folder: &Path) -> Result<PathBuf> {
@@ -32,27 +33,40 @@ pub(crate) fn build(kernel: &KernelFiles, extra: &[PathBuf], folder: &Path) -> R
         (cd root && find . | cpio --create --format=newc --owner=0:0 --quiet) >initramfs
         rm -r root"#,
     );
-    output(pack.arg(programs()?).arg(&kernel.modules).args(extra).current_dir(folder))?;
+    output(
+        pack.arg(programs(kernel.architecture)?)
+            .arg(&kernel.modules)
+            .args(extra)
+            .current_dir(folder),
+    )?;
     Ok(folder.join("initramfs"))
 }
 
-fn programs() -> Result<PathBuf> {
-    let unpack =
-        |into: &Path| Suite::open(BASE_SUITE)?.unpack("busybox-static", &["./bin/busybox"], into);
-    let busybox = cache::folder("busybox", unpack)?.join("bin/busybox");
-    cache::folder(&cache::name_for("programs", (INIT, SOURCES)), |into| {
+fn programs(architecture: Architecture) -> Result<PathBuf> {
+    let unpack = |into: &Path| {
+        Suite::open_for(BASE_SUITE, architecture)?.unpack(
+            "busybox-static",
+            &["./bin/busybox"],
+            into,
+        )
+    };
+    let machine = architecture.name();
+    let busybox = cache::folder(&format!("busybox-{machine}"), unpack)?.join("bin/busybox");
+    let is_wanted = |name: &str| architecture == Architecture::Amd64 || PORTABLE.contains(&name);
+    let sources = Vec::from_iter(SOURCES.into_iter().filter(|(name, _)| is_wanted(name)));
+    cache::folder(&cache::name_for(&format!("programs-{machine}"), (INIT, &sources)), |into| {
         fs::write(into.join("init"), INIT)?;
-        SOURCES.iter().try_for_each(|(name, text)| fs::write(into.join(name), text))?;
+        sources.iter().try_for_each(|(name, text)| fs::write(into.join(name), text))?;
         let mut build = script(
             r#"mkdir bin dev proc sys tmp
             cp "$1" bin
             for source in *.c; do
-                gcc -static -s -O2 -Wall -Wextra -Werror -pthread "$source" -o "bin/${source%.c}"
+                "${2}gcc" -static -s -O2 -Wall -Wextra -Werror -pthread "$source" -o "bin/${source%.c}"
             done
             rm ./*.[ch]
             chmod 755 . init"#,
         );
-        output(build.arg(&busybox).current_dir(into))?;
+        output(build.arg(&busybox).arg(architecture.tool_prefix()).current_dir(into))?;
         Ok(())
     })
 }

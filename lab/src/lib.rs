@@ -3,6 +3,7 @@
 //! The lab is the oracle, so it shares no code with the product. It takes symbols from the guest's
 //! `/proc/kallsyms`, layouts from `pahole` and translations from the hypervisor.
 
+mod architecture;
 mod cache;
 mod clamd;
 mod container;
@@ -14,6 +15,7 @@ mod initramfs;
 pub mod jetstream;
 mod jobs;
 mod kernel;
+mod kernel_build;
 mod launch;
 mod libvirt;
 mod lines;
@@ -36,6 +38,7 @@ mod tamper;
 pub mod volatility;
 pub mod xen;
 
+pub use architecture::Architecture;
 pub use clamd::Clamd;
 pub use container::Container;
 pub use guest::Guest;

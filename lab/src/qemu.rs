@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::guest::Guest;
 use crate::kernel::Kernel;
-use crate::{QemuBuild, has_kvm, initramfs, launch};
+use crate::{Architecture, QemuBuild, has_kvm, initramfs, launch};
 
 /// Where QEMU keeps the guest's RAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +51,9 @@ pub struct Machine {
     pub dimms: Vec<u64>,
     /// Whether the product gets a QMP socket.
     pub monitor: Monitor,
-    /// Whether it has five-level paging.
+    /// Whether its files include the kernel's DWARF, from which the lab then takes types and symbols.
+    pub debug_info: bool,
+    /// Whether it has five-level paging. On arm64 that takes a processor with 52-bit addresses.
     pub five_levels: bool,
     /// Whether it has page-table isolation.
     pub isolation: bool,
@@ -64,18 +66,19 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// A small `q35` machine with its RAM in a file, and a free QMP socket.
+    /// A small `q35` or `virt` machine with its RAM in a file, and a free QMP socket.
     pub fn new(kernel: Kernel) -> Self {
         Self {
             kernel: Some(kernel),
             build: QemuBuild::Installed,
-            machine_type: "q35",
+            machine_type: if kernel.architecture == Architecture::Arm64 { "virt" } else { "q35" },
             cpus: 1,
             mib: 384,
             ram: Ram::File,
             nodes: Vec::new(),
             dimms: Vec::new(),
             monitor: Monitor::Free,
+            debug_info: false,
             five_levels: false,
             isolation: false,
             kernel_arguments: "",
@@ -93,7 +96,10 @@ impl Machine {
 
     /// Starts the machine. QEMU ends with the guest's value, or with the calling thread.
     pub fn start(&self) -> Result<Guest> {
-        let files = self.kernel.map(Kernel::files).transpose()?;
+        let files = self
+            .kernel
+            .map(if self.debug_info { Kernel::files_with_debug_info } else { Kernel::files })
+            .transpose()?;
         let (mut qemu, name, folder) = self.hardware()?;
         if let Some(files) = &files {
             self.load(
@@ -108,20 +114,41 @@ impl Machine {
 
     /// The command for all but what it boots, with its name and its folder.
     pub(crate) fn hardware(&self) -> Result<(Command, String, TempDir)> {
-        let mut qemu = self.build.command()?;
+        let mut qemu =
+            self.build.command(["x86_64", "i386", "aarch64"][self.architecture() as usize])?;
         let (name, folder) = (launch::name(&mut qemu), launch::folder()?);
         let dir = folder.path();
         qemu.args(["-machine", self.machine_type, "-smp", &self.cpus.to_string()]);
         // Emulation has five levels whatever the host's CPU is. With a thread for each vCPU, QEMU 7.2
         // can keep an `int3` that Linux put in its code for a moment, and the guest then panics.
-        let accelerator = if has_kvm() && !self.five_levels { "kvm" } else { "tcg,thread=single" };
+        let (is_arm, console) =
+            (self.architecture() == Architecture::Arm64, format!("file:{}/console", dir.display()));
+        let is_native = has_kvm() && !self.five_levels && !is_arm;
+        let processor = match (is_arm, self.five_levels) {
+            (false, true) => "max",
+            (false, false) => "max,la57=off",
+            // Signed pointers are slow to emulate.
+            (true, true) => "max,pauth=off",
+            (true, false) => "max,pauth=off,lpa2=off",
+        };
         qemu.args([
             "-accel",
-            accelerator,
+            if is_native { "kvm" } else { "tcg,thread=single" },
             "-cpu",
-            if self.five_levels { "max" } else { "max,la57=off" },
+            processor,
         ]);
-        qemu.args(["-serial", "stdio", "-serial", &format!("file:{}/console", dir.display())]);
+        if is_arm {
+            qemu.args([
+                "-serial",
+                &console,
+                "-chardev",
+                "stdio,id=shell",
+                "-device",
+                "pci-serial,chardev=shell",
+            ]);
+        } else {
+            qemu.args(["-serial", "stdio", "-serial", &console]);
+        }
         if self.monitor == Monitor::Free {
             qemu.args(["-qmp", &format!("unix:{}/qmp,server=on,wait=off", dir.display())]);
         }
@@ -129,11 +156,16 @@ impl Machine {
         Ok((qemu, name, folder))
     }
 
+    fn architecture(&self) -> Architecture {
+        self.kernel.map_or(Architecture::Amd64, |kernel| kernel.architecture)
+    }
+
     pub(crate) fn load(&self, qemu: &mut Command, kernel: &Path, initramfs: &Path) {
         qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
         let isolation = if self.isolation { "pti=on" } else { "mitigations=off" };
+        let console = if self.architecture() == Architecture::Arm64 { "ttyAMA0" } else { "ttyS1" };
         qemu.arg("-append").arg(format!(
-            "console=ttyS1 quiet cryptomgr.notests no_timer_check {isolation} {}",
+            "console={console} quiet cryptomgr.notests no_timer_check {isolation} {}",
             self.kernel_arguments
         ));
     }

@@ -8,8 +8,6 @@ use anyhow::Result;
 use crate::cache;
 use crate::debian::{BASE_SUITE, Suite, unpacked_program};
 
-const PROGRAM: &str = "qemu-system-x86_64";
-
 /// Which QEMU runs a machine. One that is fetched runs under a loader's name, so that only its QMP
 /// socket leads to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,9 +34,10 @@ impl QemuBuild {
     }
 
     /// The command that runs it. One that was fetched has its own loader, libraries and firmware.
-    pub(crate) fn command(self) -> Result<Command> {
-        let Some(root) = self.files()? else { return Ok(Command::new(PROGRAM)) };
-        let mut qemu = unpacked_program(&root, &format!("usr/bin/{PROGRAM}"))?;
+    pub(crate) fn command(self, target: &str) -> Result<Command> {
+        let program = format!("qemu-system-{target}");
+        let Some(root) = self.files()? else { return Ok(Command::new(program)) };
+        let mut qemu = unpacked_program(&root, &format!("usr/bin/{program}"))?;
         qemu.env("QEMU_MODULE_DIR", root.join("usr/lib/x86_64-linux-gnu/qemu"));
         for firmware in ["usr/share/qemu", "usr/share/seabios"] {
             qemu.arg("-L").arg(root.join(firmware));

@@ -12,6 +12,7 @@ use crate::memory::{KernelMemory, Words};
 pub struct QemuWords<'a> {
     guest: &'a Guest,
     qemu: File,
+    size: usize,
 }
 
 impl Guest {
@@ -19,7 +20,8 @@ impl Guest {
     pub fn memory(&self) -> Result<KernelMemory<'_>> {
         let qemu =
             File::options().read(true).write(true).open(format!("/proc/{}/mem", self.pid()))?;
-        Ok(KernelMemory::new(self, self.kernel()?, QemuWords { guest: self, qemu }))
+        let size = self.kernel()?.architecture.word() as usize;
+        Ok(KernelMemory::new(self, self.kernel()?, QemuWords { guest: self, qemu, size }))
     }
 }
 
@@ -45,14 +47,14 @@ impl QemuWords<'_> {
 impl Words for QemuWords<'_> {
     fn read(&self, address: u64) -> Result<u64> {
         let mut word = [0; 8];
-        self.qemu.read_exact_at(&mut word, self.in_qemu(self.physical(address)?)?)?;
+        self.qemu.read_exact_at(&mut word[..self.size], self.in_qemu(self.physical(address)?)?)?;
         Ok(u64::from_le_bytes(word))
     }
 
     fn write(&self, words: &[(u64, u64)]) -> Result<()> {
         let place = |&(address, value)| Ok((self.in_qemu(self.physical(address)?)?, value));
         for (at, value) in words.iter().map(place).collect::<Result<Vec<(u64, u64)>>>()? {
-            self.qemu.write_all_at(&value.to_le_bytes(), at)?;
+            self.qemu.write_all_at(&value.to_le_bytes()[..self.size], at)?;
         }
         Ok(())
     }

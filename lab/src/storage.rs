@@ -6,7 +6,6 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::debian::Suite;
 use crate::host::{output, script};
 use crate::{Kernel, cache};
 
@@ -29,7 +28,7 @@ impl Kernel {
         let release = self.files()?.release()?;
         let folder =
             cache::folder(&cache::name_for(&format!("drivers-{release}"), names), |into| {
-                let suite = Suite::open(self.suite)?;
+                let suite = self.suite()?;
                 // From 6.19 the image package is empty.
                 let find = |part| {
                     suite.newest(&format!("^linux-{part}-{}$", regex_lite::escape(&release)))

@@ -83,7 +83,7 @@ impl<W: Words> KernelMemory<'_, W> {
                 ModuleTable::AddressTree => {
                     let roots =
                         self.symbol("mod_tree")? + self.offset("latch_tree_root", "tree")?;
-                    vec![(roots, 0), (roots + 8, 0)]
+                    vec![(roots, 0), (roots + self.word(), 0)]
                 }
             });
         }
@@ -92,12 +92,17 @@ impl<W: Words> KernelMemory<'_, W> {
 
     /// Points an entry of `sys_call_table` elsewhere. Choose a call that the guest never makes.
     pub fn redirect_syscall(&self, number: u64, target: u64) -> Result<Edit> {
-        self.write(&[(self.symbol("sys_call_table")? + number * 8, target)])
+        self.write(&[(self.symbol("sys_call_table")? + number * self.word(), target)])
     }
 
     /// Points a gate of the IDT elsewhere. Choose a vector that never fires.
     pub fn redirect_interrupt(&self, vector: u64, target: u64) -> Result<Edit> {
-        let gate = self.symbol("idt_table")? + vector * 16;
+        let gate = self.symbol("idt_table")? + vector * 2 * self.word();
+        if self.word() == 4 {
+            let (low, high) = (self.read(gate)? & 0xffff_0000, self.read(gate + 4)? & 0xffff);
+            return self
+                .write(&[(gate, low | target & 0xffff), (gate + 4, high | target & 0xffff_0000)]);
+        }
         let flags = self.read(gate)? & 0x0000_ffff_ffff_0000;
         let low = flags | (target & 0xffff) | ((target & 0xffff_0000) << 32);
         self.write(&[(gate, low), (gate + 8, target >> 32)])
@@ -105,20 +110,25 @@ impl<W: Words> KernelMemory<'_, W> {
 
     /// Walks a list from its tail, where the newest process is.
     fn find(&self, head: u64, link: u64, wanted: impl Fn(u64) -> Result<bool>) -> Result<u64> {
-        let mut node = self.read(head + 8)?;
+        let mut node = self.read(head + self.word())?;
         while node != head {
             if wanted(node - link)? {
                 return Ok(node - link);
             }
-            node = self.read(node + 8)?;
+            node = self.read(node + self.word())?;
         }
         bail!("it is not on the list at {head:#x}")
     }
 
     /// The words that take a node out of its list.
     pub fn unlink(&self, node: u64) -> Result<Vec<(u64, u64)>> {
-        let (next, previous) = (self.read(node)?, self.read(node + 8)?);
-        Ok(vec![(next + 8, previous), (previous, next), (node, node), (node + 8, node)])
+        let (next, previous) = (self.read(node)?, self.read(node + self.word())?);
+        Ok(vec![
+            (next + self.word(), previous),
+            (previous, next),
+            (node, node),
+            (node + self.word(), node),
+        ])
     }
 
     /// The slot of the first pid namespace's radix tree that holds this pid.
@@ -129,7 +139,9 @@ impl<W: Words> KernelMemory<'_, W> {
             // A pointer to a node is tagged with 2.
             let node = self.read(slot)? - 2;
             let shift = self.read(node + self.offset("xa_node", "shift")?)? as u8;
-            slot = node + self.offset("xa_node", "slots")? + u64::from((pid >> shift) % 64) * 8;
+            slot = node
+                + self.offset("xa_node", "slots")?
+                + u64::from((pid >> shift) % 64) * self.word();
             if shift == 0 {
                 return Ok(slot);
             }

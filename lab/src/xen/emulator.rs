@@ -13,7 +13,7 @@ const CPU: &str = "max,-smap,-rdtscp";
 
 /// Starts it. It ends with the calling thread.
 pub(super) fn start(boot: Boot, cpus: u32, folder: TempDir) -> Result<Guest> {
-    let mut qemu = BUILD.command()?;
+    let mut qemu = BUILD.command("x86_64")?;
     let name = launch::name(&mut qemu);
     let dir = folder.path().display();
     let accelerator = if cpus == 1 { "tcg,thread=single" } else { "tcg,thread=multi" };
