@@ -10,7 +10,7 @@ use exoscope_service::config::Budget;
 pub use exoscope_service::config::{duration, size};
 
 use crate::breakpoint_args::BreakpointArgs;
-use crate::check_args::CheckArgs;
+use crate::check_args::{CheckArgs, ProfileArg};
 
 const AFTER_HELP: &str = "\
 Targets:
@@ -19,7 +19,7 @@ Targets:
   libvirt:NAME  a guest of libvirt's, where the name alone is ambiguous
   xen:NAME      a Xen domain, by name or id, from dom0
   pid:N         the QEMU with this process id
-  PATH          a raw memory image, an ELF dump, or a guest's RAM file
+  PATH          a memory image, a dump, a saved guest, or a guest's RAM file
 
 Exit status: 0 for success, 1 if `check` or `scan` has findings, 2 for an error.
 
@@ -41,7 +41,7 @@ pub struct Args {
 pub enum Command {
     /// List this host's guests, and say which can be read
     Vms,
-    /// Show a guest's kernel, paging and uptime, and the checks that apply to it
+    /// Show a guest's kernel, paging and uptime, how they are known, and the checks that apply
     Info(Target),
     /// List a guest's processes, hidden ones too
     Ps(Ps),
@@ -106,6 +106,9 @@ pub struct Target {
     /// A guest's name, qmp:SOCKET, libvirt:NAME, xen:NAME, pid:N, or the path of an image
     #[arg(value_hint = clap::ValueHint::FilePath)]
     pub target: OsString,
+
+    #[command(flatten)]
+    pub profile: ProfileArg,
 }
 
 #[derive(clap::Args)]
@@ -150,7 +153,7 @@ pub struct Watch {
 
     /// Run as the service, with the history, sinks, responses and metrics of this file
     #[arg(long, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
-    #[arg(conflicts_with_all = ["interval", "boot_timeout", "CheckArgs", "registers", "exact", "budget"])]
+    #[arg(conflicts_with_all = ["interval", "boot_timeout", "CheckArgs", "profile", "registers", "exact", "budget"])]
     pub config: Option<PathBuf>,
 
     /// Keep within this share of one core, such as 5%, by slowing down for idle guests first
@@ -172,6 +175,9 @@ pub struct Watch {
 
     #[command(flatten)]
     pub checks: CheckArgs,
+
+    #[command(flatten)]
+    pub profile: ProfileArg,
 
     /// Check registers on Xen too, where reading them pauses each vCPU for a moment
     #[arg(long)]

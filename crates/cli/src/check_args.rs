@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use exoscope::{AllowList, CheckName, CheckOptions, KernelFile};
+use exoscope::{AllowList, CheckName, CheckOptions, KernelFile, Profile};
 use exoscope_service::config::{Check, GuestSection, read_allow_list};
 
 use crate::failure::Failure;
@@ -30,6 +30,24 @@ pub struct CheckArgs {
     /// Fold a check's findings into one past this many in a minute; 0 folds none [default: 20]
     #[arg(long, value_name = "N")]
     max_findings: Option<usize>,
+}
+
+#[derive(clap::Args)]
+pub struct ProfileArg {
+    /// Describe a kernel that has no BTF: by its vmlinux with DWARF, its BTF, or a Volatility symbol table
+    #[arg(long, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    pub profile: Option<PathBuf>,
+}
+
+impl ProfileArg {
+    pub fn open(&self) -> Result<Option<Profile>, Failure> {
+        let hint = "give the vmlinux from the kernel's debug package, its BTF, or its Volatility 3 symbol table";
+        let open = |path: &PathBuf| {
+            Profile::open(path)
+                .map_err(|error| unusable("profile", path, escaped(&error.to_string()), hint))
+        };
+        self.profile.as_ref().map(open).transpose()
+    }
 }
 
 fn check_name() -> impl TypedValueParser<Value = CheckName> {

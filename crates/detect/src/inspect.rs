@@ -17,6 +17,9 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(35);
 /// How long a check may take to tell a hang from a slow guest, or damage from a torn read.
 const PATIENCE: Duration = Duration::from_secs(20);
 
+/// These need no profile, so a kernel in which they cannot run is suspect.
+const INFERRED: [CheckName; 2] = [CheckName::HiddenProcess, CheckName::SyscallTable];
+
 /// The outcome of running every check.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -32,11 +35,15 @@ pub struct Report {
 }
 
 impl Report {
-    fn note_missing(&mut self, check: CheckName, missing: &Missing) {
+    fn note_missing(&mut self, check: CheckName, missing: &Missing, is_damaged: bool) {
         // Every kernel has processes, and types for what it has, unless somebody removed them.
-        let is_optional =
-            matches!(missing, Missing::Symbol(_) | Missing::Mechanism(_) | Missing::Source(_));
-        if is_optional && check != CheckName::HiddenProcess {
+        let is_optional = matches!(
+            missing,
+            Missing::Symbol(_) | Missing::Mechanism(_) | Missing::Source(_) | Missing::Processor(_)
+        );
+        if missing.needs_profile() && !INFERRED.contains(&check) && !is_damaged {
+            self.warnings.push(format!("{check} is skipped, and needs --profile: {missing}"));
+        } else if is_optional && check != CheckName::HiddenProcess {
             self.warnings.push(format!("{check} is skipped: {missing}"));
         } else {
             self.incomplete.push((check, missing.to_string()));
@@ -96,7 +103,7 @@ pub fn inspect(
             )? {
                 Ok(shortfall) => shortfall,
                 Err(missing) => {
-                    report.note_missing(name, &missing);
+                    report.note_missing(name, &missing, kernel.has_lost_btf());
                     continue;
                 }
             };

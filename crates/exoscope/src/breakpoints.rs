@@ -1,7 +1,7 @@
 use std::ffi::OsStr;
 
 use exoscope_hooks::{Callbacks, Subject, vet_host};
-use exoscope_memory::{Refusal, Source};
+use exoscope_memory::{Architecture, Refusal, Source};
 use exoscope_sources::Door;
 
 use crate::error::{Problem, untraceable};
@@ -119,6 +119,14 @@ pub(crate) fn open(
 /// The same, with its kernel.
 pub(crate) fn subject(target: &OsStr, options: &BreakpointOptions) -> Result<(Subject, GuestText)> {
     let (source, door, target) = open(target, options)?;
-    let kernel = find_kernel(&source).map_err(|problem| problem.at(&target))?;
+    let kernel =
+        find_kernel(&source, options.profile.as_ref()).map_err(|problem| problem.at(&target))?;
+    if kernel.architecture() != Architecture::X86_64 {
+        let cause = format!(
+            "it runs {} Linux, and only x86-64 can have breakpoints",
+            kernel.architecture()
+        );
+        return Err(untraceable(Refusal::new(cause, "`exoscope watch` needs none"), &target));
+    }
     Ok((Subject { source, door, kernel }, target))
 }

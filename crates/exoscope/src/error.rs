@@ -2,7 +2,9 @@ use std::fmt;
 
 use exoscope_detect::WatchError;
 use exoscope_hooks::Fault;
-use exoscope_linux::{AttachError, GuestText, LookError, Missing, Unreadable, WrongKernel};
+use exoscope_linux::{
+    AttachError, GuestText, LookError, Missing, Unreadable, WrongKernel, WrongProfile,
+};
 use exoscope_memory::Refusal;
 use exoscope_scan::EngineError;
 use exoscope_sources::{OpenError, OpenErrorKind};
@@ -45,6 +47,8 @@ pub enum ErrorKind {
     WrongKernel,
     /// Rules do not compile, or a scan engine cannot be reached.
     BadEngine,
+    /// The profile is not of the guest's kernel.
+    WrongProfile,
 }
 
 /// An error that does not yet know its target.
@@ -163,22 +167,27 @@ impl From<AttachError> for Problem {
     fn from(error: AttachError) -> Self {
         match error {
             AttachError::Lost(lost) => LookError::Lost(lost).into(),
-            AttachError::CutOff(_) => Self::new(ErrorKind::BadTarget, error, COPY_AGAIN),
+            AttachError::Stranger(Refusal { cause, hint }) => {
+                Self::quoting(ErrorKind::NoKernel, &cause, &hint)
+            }
+            AttachError::CutOff(_) | AttachError::Beheaded(_) => {
+                Self::new(ErrorKind::BadTarget, error, COPY_AGAIN)
+            }
             AttachError::NoSymbols | AttachError::NoDataSymbols => Self::new(
                 ErrorKind::NoKernel,
                 error,
-                "the guest must run x86-64 Linux built with CONFIG_KALLSYMS_ALL; if it is booting, try again",
+                "the guest must run Linux 3.10 or later, built with CONFIG_KALLSYMS; if it is booting, try again",
             ),
             AttachError::Unstarted => Self::new(
                 ErrorKind::NoKernel,
                 error,
                 "try again once it has booted; `xl unpause` starts one that was created paused",
             ),
-            AttachError::NoLongMode | AttachError::NoKernel => Self::new(
+            AttachError::NoPaging | AttachError::NoKernel => Self::new(
                 ErrorKind::NoKernel,
                 error,
-                "only x86-64 Linux can be read; if the guest is booting, try again; if this is a file, \
-                check that it is a whole raw image or ELF dump",
+                "only Linux on x86 and arm64 can be read; if the guest is booting, try again; if this is a file, \
+                check that it is a whole image of memory",
             ),
         }
     }
@@ -200,12 +209,15 @@ impl From<LookError> for Problem {
 impl From<Unreadable> for Problem {
     fn from(error: Unreadable) -> Self {
         let hint = match &error {
-            Unreadable::Missing(Missing::Btf) => {
-                "boot a kernel built with CONFIG_DEBUG_INFO_BTF, as current distributions ship"
+            Unreadable::Missing(missing) if missing.needs_profile() => {
+                "give --profile FILE: the kernel's vmlinux from its debug package, or its Volatility symbol table"
             }
-            Unreadable::Missing(Missing::Symbol(_) | Missing::Type(_) | Missing::Mechanism(_)) => {
-                "`exoscope info` shows what this kernel supports"
-            }
+            Unreadable::Missing(
+                Missing::Symbol(_)
+                | Missing::Type(_)
+                | Missing::Mechanism(_)
+                | Missing::Processor(_),
+            ) => "`exoscope info` shows what this kernel supports",
             _ => {
                 "check that the image is whole; if it is, suspect that the kernel was tampered with"
             }
@@ -227,12 +239,23 @@ impl From<WrongKernel> for Problem {
     }
 }
 
+impl From<WrongProfile> for Problem {
+    fn from(wrong: WrongProfile) -> Self {
+        Self::new(
+            ErrorKind::WrongProfile,
+            wrong,
+            "give the profile of that very build, or none; `exoscope info` shows its banner",
+        )
+    }
+}
+
 impl From<WatchError> for Problem {
     fn from(error: WatchError) -> Self {
         match error {
             WatchError::Attach(error) => error.into(),
             WatchError::Unreadable(error) => error.into(),
             WatchError::WrongKernel(wrong) => wrong.into(),
+            WatchError::WrongProfile(wrong) => wrong.into(),
             WatchError::CutOff(missing_bytes) => Self::cut_off(missing_bytes),
         }
     }

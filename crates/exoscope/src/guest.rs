@@ -3,10 +3,11 @@ use std::time::{Duration, Instant};
 
 use exoscope_detect::{CheckOptions, Report};
 use exoscope_linux::{
-    GuestText, Kernel, LookError, Module, Process, ProcessName, Search, attach, doubt_of_life,
+    GuestText, Kernel, LookError, Module, Process, ProcessName, Profile, Search, attach,
+    doubt_of_life,
 };
 use exoscope_memory::{ReadPlan, Source};
-use exoscope_sources::Opened;
+use exoscope_sources::{Opened, Progress};
 
 use crate::error::Problem;
 use crate::listing::{self, Listing};
@@ -15,11 +16,20 @@ use crate::{Info, Result, info};
 /// A mapping outlives its guest, and asking after the guest costs more than a short listing does.
 const PRESENCE_HOLDS: Duration = Duration::from_millis(1);
 
+/// How to open a guest. Start from the default and change fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OpenOptions {
+    /// A description of its kernel, for what cannot be inferred of one that has no BTF.
+    pub profile: Option<Profile>,
+}
+
 /// A guest, or an image of one. It follows a reboot by itself.
 pub struct Guest {
     pub(crate) target: GuestText,
     pub(crate) opened: Opened,
     pub(crate) kernel: Kernel,
+    profile: Option<Profile>,
     present_at: Instant,
     names_plan: ReadPlan,
     plan: ReadPlan,
@@ -28,12 +38,24 @@ pub struct Guest {
 impl Guest {
     /// Opens a target and finds its kernel.
     pub fn open(target: impl AsRef<OsStr>) -> Result<Self> {
-        let (opened, target) = open(target.as_ref())?;
-        let kernel = find_kernel(&opened.source).map_err(|problem| problem.at(&target))?;
+        Self::open_with(target, &OpenOptions::default(), |_, _| {})
+    }
+
+    /// The same with options. While an image that has no index is passed through, `progress` is told
+    /// how many of its bytes are done, and how many it has.
+    pub fn open_with(
+        target: impl AsRef<OsStr>,
+        options: &OpenOptions,
+        mut progress: impl FnMut(u64, u64),
+    ) -> Result<Self> {
+        let (opened, target) = open_with(target.as_ref(), &mut progress)?;
+        let kernel = find_kernel(&opened.source, options.profile.as_ref())
+            .map_err(|problem| problem.at(&target))?;
         Ok(Self {
             target,
             opened,
             kernel,
+            profile: options.profile.clone(),
             present_at: Instant::now(),
             names_plan: ReadPlan::default(),
             plan: ReadPlan::default(),
@@ -122,12 +144,12 @@ impl Guest {
     /// Finds the kernel that has taken the last one's place, on this machine or on its successor.
     fn follow(&mut self, error: LookError) -> std::result::Result<(), Problem> {
         if error == LookError::Replaced {
-            self.kernel = find_kernel(&self.opened.source)?;
+            self.kernel = find_kernel(&self.opened.source, self.profile.as_ref())?;
             return Ok(());
         }
         let succession = self.opened.source.succession.as_ref();
         let source = succession.and_then(|succession| succession.next()).ok_or(error)?;
-        self.kernel = find_kernel(&source)?;
+        self.kernel = find_kernel(&source, self.profile.as_ref())?;
         self.opened.source = source;
         Ok(())
     }
@@ -142,14 +164,26 @@ impl Guest {
     }
 }
 
-pub(crate) fn find_kernel(source: &Source) -> std::result::Result<Kernel, Problem> {
+pub(crate) fn find_kernel(
+    source: &Source,
+    profile: Option<&Profile>,
+) -> std::result::Result<Kernel, Problem> {
     let mut kernel = attach(source, Search::Thorough)?;
+    profile.map(|profile| kernel.adopt(source, profile)).transpose()?;
     kernel.warnings.extend(doubt_of_life(source, &kernel));
     Ok(kernel)
 }
 
 /// Opens a target, and returns with it the name by which errors know it.
 pub(crate) fn open(target: &OsStr) -> Result<(Opened, GuestText)> {
+    open_with(target, &mut |_, _| {})
+}
+
+fn open_with(target: &OsStr, progress: Progress<'_>) -> Result<(Opened, GuestText)> {
     let name = GuestText::from(target.as_encoded_bytes());
-    Ok((exoscope_sources::open(target).map_err(|error| Problem::from(error).at(&name))?, name))
+    Ok((
+        exoscope_sources::open_with(target, progress)
+            .map_err(|error| Problem::from(error).at(&name))?,
+        name,
+    ))
 }

@@ -10,7 +10,7 @@ impl Guest {
     pub fn hooks(&mut self) -> Result<Listing<Hook>> {
         self.ask(|guest| {
             listing::settle(&guest.opened.source, &guest.kernel, &mut ReadPlan::default(), |look| {
-                look.kernel.types()?;
+                look.kernel.ensure_described()?;
                 let (rows, gaps, limits) = exoscope_detect::hooks(look);
                 let is_complete = gaps.is_empty();
                 Ok(Draft {

@@ -1,8 +1,8 @@
 use std::time::{Duration, SystemTime};
 
 use exoscope_detect::CheckName;
-use exoscope_linux::{GuestText, Kernel, LookError};
-use exoscope_memory::ReadPlan;
+use exoscope_linux::{GuestText, Kernel, LookError, Origin, TypesFrom};
+use exoscope_memory::{Architecture, ReadPlan};
 use exoscope_sources::Opened;
 
 use crate::listing;
@@ -21,8 +21,12 @@ pub struct Info {
     pub banner: Option<GuestText>,
     /// What `uname -n` prints.
     pub hostname: Option<GuestText>,
-    /// What led to the kernel: `registers`, `trampoline` or `scan`.
+    /// What led to the kernel: `registers`, `note`, `trampoline`, `probe` or `scan`.
     pub found_by: String,
+    /// The processors that it runs on.
+    pub architecture: Architecture,
+    /// The size of its pages, in bytes.
+    pub page_size: u64,
     /// How many levels its page tables have.
     pub paging_levels: u8,
     /// The physical address of the kernel's own top-level page table.
@@ -35,8 +39,12 @@ pub struct Info {
     pub boot_time: Option<SystemTime>,
     /// How many symbols its kernel has.
     pub symbols: usize,
-    /// How many types its kernel's BTF has.
+    /// How many types its kernel's BTF or its profile has.
     pub types: Option<usize>,
+    /// Where the layouts of its structures came from.
+    pub types_from: TypesFrom,
+    /// Where its symbols and types came from, and each symbol and member that was worked out.
+    pub origins: Vec<Origin>,
     /// The checks that can run on it.
     pub checks: Vec<CheckName>,
     /// The checks that cannot, with the reason.
@@ -54,13 +62,17 @@ pub(crate) fn read(opened: &Opened, kernel: &Kernel) -> Result<Info, LookError> 
             banner: look.banner().ok(),
             hostname: look.hostname().ok(),
             found_by: kernel.found_by.to_string(),
-            paging_levels: kernel.page_tables.levels as u8,
+            architecture: kernel.architecture(),
+            page_size: kernel.page_size(),
+            paging_levels: kernel.page_tables.paging.levels() as u8,
             page_table: kernel.page_tables.root.0,
             kaslr_offset: look.kaslr_offset().ok(),
             uptime: time.map(|time| time.uptime),
             boot_time: time.map(|time| time.booted),
             symbols: kernel.symbols.count(),
-            types: kernel.types().ok().map(|types| types.count()),
+            types: (!kernel.types().is_sketch()).then(|| kernel.types().count()),
+            types_from: kernel.types_from(),
+            origins: kernel.origins().into(),
             checks: availability
                 .iter()
                 .filter(|(_, missing)| missing.is_none())

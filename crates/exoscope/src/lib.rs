@@ -62,14 +62,16 @@ pub use exoscope_hooks::{
 };
 pub use exoscope_linux::{
     Caller, Endpoint, FileKind, GuestText, KernelFile, KernelFileError, Mechanism, Module,
-    ModuleState, Process, ProcessName, ProcessState, Protocol, Purpose, Socket, SocketState,
+    ModuleState, Origin, Process, ProcessName, ProcessState, Profile, ProfileError, Protocol,
+    Purpose, Socket, SocketState, TypesFrom,
 };
+pub use exoscope_memory::Architecture;
 pub use exoscope_scan::{Counts, Hold, Judge, OpenFilter, Policy, ScannerOptions, Unscanned};
 pub use exoscope_sources::{Vm, vms};
 pub use extract::{Exhibit, Extraction, Part};
 pub use files::Descriptor;
 pub use guard::{Guard, GuardEvent, GuardOptions};
-pub use guest::Guest;
+pub use guest::{Guest, OpenOptions};
 pub use info::Info;
 pub use listing::Listing;
 pub use log::*;

@@ -8,7 +8,7 @@ use exoscope_memory::Source;
 
 use crate::armed::{Armed, Start};
 use crate::error::Problem;
-use crate::{BreakpointOptions, Result, Setup, breakpoints, guest};
+use crate::{BreakpointOptions, Profile, Result, Setup, breakpoints, guest};
 
 /// How to watch. Start from the default and change fields.
 #[derive(Clone, Debug)]
@@ -23,6 +23,8 @@ pub struct WatchOptions {
     pub checks: CheckOptions,
     /// With this, breakpoints catch every exec, exit and module load, however brief.
     pub exact: Option<BreakpointOptions>,
+    /// A description of its kernel, for the checks that need more than can be inferred.
+    pub profile: Option<Profile>,
 }
 
 impl Default for WatchOptions {
@@ -32,6 +34,7 @@ impl Default for WatchOptions {
             boot_timeout: Duration::from_secs(60),
             checks: CheckOptions::default(),
             exact: None,
+            profile: None,
         }
     }
 }
@@ -88,15 +91,20 @@ impl Watch {
         start: Start,
     ) -> Result<Self> {
         let (source, _, name) = breakpoints::open(target, breakpoints)?;
+        let (mut options, mut breakpoints) = (options.clone(), breakpoints.clone());
+        options.profile = options.profile.or(breakpoints.profile);
+        breakpoints.profile = options.profile.clone();
         Ok(Self {
-            armed: Some(Armed::new(target.into(), breakpoints.clone(), start)),
-            ..Self::new(source, name, options)
+            armed: Some(Armed::new(target.into(), breakpoints, start)),
+            ..Self::new(source, name, &options)
         })
     }
 
     fn new(source: Source, target: GuestText, options: &WatchOptions) -> Self {
         let interval = options.interval.min(LONGEST_INTERVAL);
-        let watcher = Watcher::new(source, interval, options.boot_timeout, options.checks.clone());
+        let mut watcher =
+            Watcher::new(source, interval, options.boot_timeout, options.checks.clone());
+        watcher.profile = options.profile.clone();
         Self { target, watcher, interval, due: Instant::now(), armed: None, happenings: None }
     }
 

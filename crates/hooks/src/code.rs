@@ -1,7 +1,7 @@
 //! The instruction beneath a breakpoint.
 
-use exoscope_memory::x86_64::{INT3, PageTables};
-use exoscope_memory::{PAGE_SIZE, View, VirtAddr};
+use exoscope_memory::x86_64::INT3;
+use exoscope_memory::{PAGE_SIZE, PageTables, View, VirtAddr};
 use iced_x86::{CpuidFeature, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 
 use crate::skip::Skip;

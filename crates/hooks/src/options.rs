@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use exoscope_linux::Profile;
+
 /// How the instruction beneath a breakpoint comes to run. The cheapest is first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -46,6 +48,8 @@ pub struct BreakpointOptions {
     pub force: bool,
     /// The Unix socket of QEMU's GDB stub. By default, it is found or one is started.
     pub gdb: Option<PathBuf>,
+    /// A description of the kernel, which one that has no BTF needs.
+    pub profile: Option<Profile>,
 }
 
 impl Method {

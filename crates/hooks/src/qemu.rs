@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_memory::x86_64::{Context, PageTables};
-use exoscope_memory::{PhysAddr, Refusal, View, VirtAddr};
+use exoscope_memory::x86_64::Context;
+use exoscope_memory::{PageTables, PhysAddr, Refusal, View, VirtAddr};
 use exoscope_sources::{Kind, Stub, StubDoor, Waker};
 use foldhash::HashMap;
 

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 
 use exoscope_linux::{Caller, Kernel, Look, LookError};
-use exoscope_memory::x86_64::{Context, Reach};
-use exoscope_memory::{PAGE_SIZE, ReadPlan, Source, View, VirtAddr};
+use exoscope_memory::x86_64::Context;
+use exoscope_memory::{PAGE_SIZE, Reach, ReadPlan, Source, View, VirtAddr};
 
 use crate::code::read_some;
 

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use exoscope_linux::{Look, Symbol, TaskId};
-use exoscope_memory::x86_64::{Context, PageTables};
-use exoscope_memory::{PAGE_SIZE, PhysAddr, Refusal, VirtAddr};
+use exoscope_memory::x86_64::Context;
+use exoscope_memory::{PAGE_SIZE, PageTables, PhysAddr, Refusal, VirtAddr};
 
 use crate::Fault;
 use crate::calls::nearest;

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use exoscope_memory::VirtAddr;
 use exoscope_types::Integer;
 
+use crate::infer::WALL_SECONDS;
 use crate::kernel::Layout;
 use crate::{Kernel, Look, Missing, Unreadable};
 
@@ -27,35 +28,38 @@ impl Layout for Jiffies {
 
 struct TimekeeperLayout {
     address: VirtAddr,
-    monotonic: Integer,
-    fraction: Integer,
-    fraction_shift: Integer,
     to_wall_time: Integer,
     suspended: Integer,
-    settings: Integer,
+    /// The time since the boot, a fraction to add, and that fraction's shift. Or else the wall's seconds.
+    now: Result<[Integer; 3], Integer>,
+    settings: Result<Integer, Missing>,
 }
 
 impl Layout for TimekeeperLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
-        let symbols = &kernel.symbols;
+        let (symbols, keeper) = (&kernel.symbols, kernel.structure("timekeeper")?);
         // Until 6.13 the timekeeper lay in a structure with no name, but its twin has a symbol.
-        let address = match kernel.structure("tk_data") {
+        let address = match (symbols.address(WALL_SECONDS), kernel.structure("tk_data")) {
+            (Some(seconds), _) => seconds - keeper.offset("xtime_sec")?,
             // Linux 6.17 made `tk_core` the first of an array.
-            Ok(data) => {
+            (None, Ok(data)) => {
                 symbols.require("timekeeper_data").or(symbols.require("tk_core"))?
                     + data.offset("timekeeper")?
             }
-            Err(_) => symbols.require("shadow_timekeeper")?,
+            (None, Err(_)) => symbols.require("shadow_timekeeper")?,
         };
-        let keeper = kernel.structure("timekeeper")?;
+        let now = match ["tkr_mono.base", "tkr_mono.xtime_nsec", "tkr_mono.shift"]
+            .map(|path| keeper.integer(path))
+        {
+            [Ok(base), Ok(fraction), Ok(shift)] => Ok([base, fraction, shift]),
+            _ => Err(keeper.integer("xtime_sec")?),
+        };
         Ok(Self {
             address,
-            monotonic: keeper.integer("tkr_mono.base")?,
-            fraction: keeper.integer("tkr_mono.xtime_nsec")?,
-            fraction_shift: keeper.integer("tkr_mono.shift")?,
             to_wall_time: keeper.integer("offs_real")?,
             suspended: keeper.integer("offs_boot")?,
-            settings: keeper.integer("clock_was_set_seq")?,
+            now,
+            settings: kernel.integer("timekeeper.clock_was_set_seq"),
         })
     }
 }
@@ -69,21 +73,24 @@ impl Look<'_> {
     /// How often the guest's clock has been set.
     pub(crate) fn clock_settings(&self) -> Result<u64, Unreadable> {
         let layout = self.kernel.layout::<TimekeeperLayout>()?;
-        Ok(self.integer(layout.address, layout.settings)?)
+        Ok(self.integer(layout.address, layout.settings.clone()?)?)
     }
 
     /// The guest's time.
     pub fn time(&self) -> Result<Time, Unreadable> {
         let layout = self.kernel.layout::<TimekeeperLayout>()?;
         let read = |member| self.integer(layout.address, member);
-        let fraction = read(layout.fraction)?.unbounded_shr(read(layout.fraction_shift)? as u32);
         let suspended = read(layout.suspended)?;
-        Ok(Time {
-            booted: SystemTime::UNIX_EPOCH
-                + Duration::from_nanos(read(layout.to_wall_time)?.saturating_sub(suspended)),
-            uptime: Duration::from_nanos(
-                read(layout.monotonic)?.wrapping_add(fraction).wrapping_add(suspended),
-            ),
-        })
+        let booted = Duration::from_nanos(read(layout.to_wall_time)?.saturating_sub(suspended));
+        let uptime = match layout.now {
+            Ok([base, fraction, shift]) => {
+                let fraction = read(fraction)?.unbounded_shr(read(shift)? as u32);
+                Duration::from_nanos(read(base)?.wrapping_add(fraction).wrapping_add(suspended))
+            }
+            Err(seconds) => {
+                Duration::from_secs(read(seconds)? & u64::MAX >> 30).saturating_sub(booted)
+            }
+        };
+        Ok(Time { booted: SystemTime::UNIX_EPOCH + booted, uptime })
     }
 }

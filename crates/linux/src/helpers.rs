@@ -37,6 +37,10 @@ struct HelperLayout {
 impl Layout for HelperLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         kernel.symbols.require("poweroff_cmd")?;
+        if !kernel.symbols.is_complete() {
+            // One that was not found may be the one that was changed.
+            kernel.symbols.require("modprobe_path").and(kernel.symbols.require("core_pattern"))?;
+        }
         let agents = || {
             let offset = |path| kernel.offset(path).ok();
             let (link, path) =

@@ -19,7 +19,8 @@ impl Look<'_> {
 
     /// Whether a read failed only because the source lacks some of the guest's RAM.
     pub fn is_cut_off(&self, error: ReadError) -> bool {
-        self.kernel.missing_ram > 0 && matches!(error, ReadError::Absent(_))
+        (self.kernel.missing_ram > 0 || self.kernel.is_filtered)
+            && matches!(error, ReadError::Absent(_))
     }
 
     /// Does a job that shares no cached byte with this look, and whose reads stay out of its plan.
@@ -64,7 +65,33 @@ impl Look<'_> {
     /// The pointer at an address.
     #[inline]
     pub fn follow(&self, at: VirtAddr) -> Result<VirtAddr, ReadError> {
-        self.space.word(at).map(VirtAddr)
+        self.long(at).map(VirtAddr)
+    }
+
+    /// The `unsigned long` at an address.
+    #[inline]
+    pub(crate) fn long(&self, at: VirtAddr) -> Result<u64, ReadError> {
+        if self.kernel.word() == 8 {
+            self.space.word(at)
+        } else {
+            self.space.word::<u32>(at).map(u64::from)
+        }
+    }
+
+    /// Where a pointer of an array lies.
+    #[inline]
+    pub(crate) fn slot(&self, array: VirtAddr, index: u64) -> VirtAddr {
+        array + self.kernel.word() * index
+    }
+
+    /// The first pointers of an array. The caller bounds their number.
+    pub(crate) fn pointers(&self, array: VirtAddr, count: u64) -> Result<Vec<VirtAddr>, ReadError> {
+        let mut bytes = vec![0; (count * self.kernel.word()) as usize];
+        self.space.read(array, &mut bytes)?;
+        Ok(bytes
+            .chunks(self.kernel.word() as usize)
+            .map(|word| VirtAddr(little_endian(word)))
+            .collect())
     }
 
     /// A string of at most `limit` bytes, which may end just before a page that is not mapped.
@@ -85,5 +112,14 @@ impl Look<'_> {
         } else {
             self.space.word::<u8>(at).map(u64::from)
         }
+    }
+}
+
+/// The integer that these bytes are, of which there are at most eight.
+#[inline]
+pub(crate) fn little_endian(bytes: &[u8]) -> u64 {
+    match *bytes {
+        [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]),
+        _ => bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)),
     }
 }

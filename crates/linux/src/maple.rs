@@ -14,11 +14,11 @@ const INTERNAL: u64 = 2;
 /// `MAPLE_HEIGHT_MAX`.
 const MAX_HEIGHT: usize = 31;
 /// No node of 256 bytes has more.
-const MAX_SLOTS: u64 = 32;
-const WORD: u64 = 8;
+const MAX_SLOTS: u64 = 64;
 
 pub(crate) struct MapleLayout {
     root: u64,
+    word: u64,
     shapes: [Shape; 3],
 }
 
@@ -37,7 +37,7 @@ impl MapleLayout {
             let node = kernel.structure(structure)?;
             let slots = node.require("slot")?;
             Ok(Shape {
-                number: kernel.types()?.enumerator("maple_type", name)?,
+                number: kernel.types().enumerator("maple_type", name)?,
                 is_leaf,
                 pivots: node.offset("pivot")?,
                 slots: slots.offset(),
@@ -46,6 +46,7 @@ impl MapleLayout {
         };
         Ok(Self {
             root: kernel.offset("maple_tree.ma_root")?,
+            word: kernel.word(),
             shapes: [
                 shape("maple_leaf_64", "maple_range_64", true)?,
                 shape("maple_range_64", "maple_range_64", false)?,
@@ -69,7 +70,7 @@ impl MapleLayout {
             return if root == 0 { Ok(()) } else { visit(VirtAddr(root)) };
         }
         // Each pointer, with the node that holds it, its first and last index, and its depth.
-        let mut pending = vec![(root, tree, 0, u64::MAX, 1)];
+        let mut pending = vec![(root, tree, 0, u64::MAX >> (64 - 8 * self.word), 1)];
         while let Some((pointer, from, mut first, last, depth)) = pending.pop() {
             admit()?;
             let node = VirtAddr(pointer & !NODE_TAG);
@@ -82,13 +83,14 @@ impl MapleLayout {
             let siblings = pending.len();
             for slot in 0..shape.count {
                 let has_pivot = slot + 1 < shape.count;
-                let pivot = if has_pivot { word(node + shape.pivots + slot * WORD)? } else { last };
+                let pivot =
+                    if has_pivot { word(node + shape.pivots + slot * self.word)? } else { last };
                 // The last slot in use may leave its pivot unset.
                 let pivot = if pivot == 0 && slot > 0 { last } else { pivot };
                 if pivot < first {
                     return Err(Damage::Malformed(node));
                 }
-                let entry = word(node + shape.slots + slot * WORD)?;
+                let entry = word(node + shape.slots + slot * self.word)?;
                 if !shape.is_leaf {
                     pending.push((entry, node, first, pivot.min(last), depth + 1));
                 } else if entry != 0 && entry & ENTRY_TAG == 0 {
@@ -115,7 +117,7 @@ mod tests {
     const LEAF: Shape = Shape { number: 1, is_leaf: true, pivots: 8, slots: 128, count: 16 };
     const RANGE: Shape = Shape { number: 2, is_leaf: false, ..LEAF };
     const GAPS: Shape = Shape { number: 3, is_leaf: false, pivots: 8, slots: 80, count: 10 };
-    const LAYOUT: MapleLayout = MapleLayout { root: 0, shapes: [LEAF, RANGE, GAPS] };
+    const LAYOUT: MapleLayout = MapleLayout { root: 0, word: 8, shapes: [LEAF, RANGE, GAPS] };
 
     /// The words of a tree of these entries, with up to `fill` in a node. Its root is word 0.
     fn build(entries: &[u64], fill: usize, inner: &Shape, sets_last_pivot: bool) -> Vec<u64> {

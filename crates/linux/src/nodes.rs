@@ -45,6 +45,6 @@ impl Look<'_> {
 
     fn nodes(&self, layout: &NodeLayout) -> Option<impl Iterator<Item = Option<VirtAddr>>> {
         let count = self.space.word::<u32>(layout.count).ok()?.min(MAX_NODES);
-        Some((0..u64::from(count)).map(|node| self.follow(layout.table + 8 * node).ok()))
+        Some((0..u64::from(count)).map(|node| self.follow(self.slot(layout.table, node)).ok()))
     }
 }

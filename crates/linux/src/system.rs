@@ -28,7 +28,7 @@ struct StateLayout {
 
 impl Layout for StateLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
-        let running = kernel.types()?.enumerator("system_states", "SYSTEM_RUNNING")?;
+        let running = kernel.types().enumerator("system_states", "SYSTEM_RUNNING")?;
         Ok(Self { address: kernel.symbols.require("system_state")?, running })
     }
 }
@@ -80,7 +80,11 @@ impl Look<'_> {
 
     /// How far KASLR moved the kernel from the address that it was linked for.
     pub fn kaslr_offset(&self) -> Result<u64, Unreadable> {
-        let note = VirtAddr(self.space.word(self.kernel.symbols.require("vmcoreinfo_data")?)?);
+        // Before Linux 4.13 it was no pointer.
+        let place = self.kernel.symbols.require("vmcoreinfo_data")?;
+        let is_text =
+            self.text(place, vmcoreinfo::FIRST_KEY.len())?.as_bytes() == vmcoreinfo::FIRST_KEY;
+        let note = if is_text { place } else { self.follow(place)? };
         let note = self.text(note, PAGE_SIZE as usize)?;
         Ok(vmcoreinfo::hex(&note.to_string_lossy(), "KERNELOFFSET")
             .ok_or(Missing::Symbol("KERNELOFFSET"))?)

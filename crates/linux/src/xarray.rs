@@ -14,21 +14,32 @@ const LAST_MARKER: u64 = 4096;
 pub(crate) struct XarrayLayout {
     head: Integer,
     parent: Integer,
-    place_in_parent: Integer,
-    shift: Integer,
+    place_in_parent: Option<Integer>,
+    /// Before Linux 4.7 a node has its height instead, in the low bits.
+    shift: Result<Integer, Integer>,
     first_slot: Integer,
     slots: u64,
+    /// The tag of a node.
+    internal: u64,
 }
 
 impl XarrayLayout {
     pub fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
-        let node = kernel.structure("xa_node")?;
+        // Linux 4.20 renamed the radix tree, and changed the tag.
+        let (node, head, internal) = match kernel.integer("radix_tree_root.rnode") {
+            Ok(head) => (kernel.structure("radix_tree_node")?, head, 1),
+            Err(_) => (kernel.structure("xa_node")?, kernel.integer("xarray.xa_head")?, INTERNAL),
+        };
         let slots = node.require("slots")?.array()?;
         Ok(Self {
-            head: kernel.structure("xarray")?.integer("xa_head")?,
+            head,
+            internal,
             parent: node.integer("parent")?,
-            place_in_parent: node.integer("offset")?,
-            shift: node.integer("shift")?,
+            place_in_parent: node.integer("offset").ok(),
+            shift: match node.integer("height").or_else(|_| node.integer("path")) {
+                Ok(height) => Err(height),
+                Err(_) => Ok(node.integer("shift")?),
+            },
             first_slot: slots.element(0)?.integer()?,
             slots: slots.len,
         })
@@ -47,14 +58,14 @@ impl XarrayLayout {
         // Each entry, with the node and the slot that it was found in.
         let mut pending = vec![(look.integer(xarray, self.head)?, VirtAddr(0), 0)];
         while let Some((entry, parent, place)) = pending.pop() {
-            if entry & TAG == INTERNAL && entry > LAST_MARKER {
+            if entry & TAG == self.internal && entry > LAST_MARKER {
                 slots_read += self.slots as usize;
                 if slots_read > limit {
                     return Err(Damage::TooLong(limit));
                 }
                 outcome = outcome.and(self.expand(
                     look,
-                    VirtAddr(entry - INTERNAL),
+                    VirtAddr(entry - self.internal),
                     parent,
                     place,
                     &mut pending,
@@ -71,9 +82,15 @@ impl XarrayLayout {
         let (mut entry, mut parent) = (look.integer(xarray, self.head)?, VirtAddr(0));
         // The bits of the index that no node has used yet. There are fewer at each level.
         let (mut rest, mut bits) = (index, u64::BITS.into());
-        while entry & TAG == INTERNAL && entry > LAST_MARKER {
-            let node = VirtAddr(entry - INTERNAL);
-            let shift = look.integer(node, self.shift)?;
+        while entry & TAG == self.internal && entry > LAST_MARKER {
+            let node = VirtAddr(entry - self.internal);
+            let shift = match self.shift {
+                Ok(shift) => look.integer(node, shift)?,
+                Err(height) => {
+                    (look.integer(node, height)? & 0xf).saturating_sub(1)
+                        * u64::from(self.slots.trailing_zeros())
+                }
+            };
             if shift >= bits || look.pointer(node, self.parent)? != parent {
                 return Err(Damage::BrokenLink { from: parent, to: node });
             }
@@ -84,8 +101,12 @@ impl XarrayLayout {
                 |slot| look.integer(node + slot * u64::from(self.first_slot.size), self.first_slot);
             entry = slot(rest >> shift)?;
             // An entry for many indices lies in its first slot, which the others name.
-            if entry & TAG == INTERNAL && entry >> 2 < self.slots {
+            if entry & TAG == self.internal && entry >> 2 < self.slots {
                 entry = slot(entry >> 2)?;
+            }
+            // Such a tree tags only its root.
+            if self.shift.is_err() && shift > 0 && entry != 0 {
+                entry |= self.internal;
             }
             (parent, rest, bits) = (node, rest & ((1 << shift) - 1), shift);
         }
@@ -102,7 +123,8 @@ impl XarrayLayout {
     ) -> Result<(), Damage> {
         // The root's place means nothing.
         if look.pointer(node, self.parent)? != parent
-            || !parent.is_null() && look.integer(node, self.place_in_parent)? != place
+            || !parent.is_null()
+                && self.place_in_parent.is_some_and(|own| look.integer(node, own) != Ok(place))
         {
             return Err(Damage::BrokenLink { from: parent, to: node });
         }

@@ -1,24 +1,23 @@
+use std::ffi::OsString;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::process;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use exoscope::{Dump, DumpOptions, DumpProgress, DumpStage};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use serde_json::{Value, json};
 
-use crate::args::Target;
 use crate::failure::{Failure, Status};
 use crate::output::{self, Format, diagnostics, escaped, json, units};
-
-const BAR: &str = "{msg:8}{wide_bar} {binary_bytes} of {binary_total_bytes}, {eta} left";
 
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    target: Target,
+    /// A guest's name, qmp:SOCKET, libvirt:NAME, xen:NAME, pid:N, or the path of an image
+    #[arg(value_hint = clap::ValueHint::FilePath)]
+    target: OsString,
 
     /// The image to write, which must not exist. The manifest is FILE.manifest.json
     #[arg(value_hint = clap::ValueHint::FilePath)]
@@ -41,10 +40,8 @@ pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
 
     let mut options = DumpOptions::default();
     options.pause = args.pause;
-    // It draws on standard error, and only if that is a terminal.
-    let bar = ProgressBar::no_length()
-        .with_style(ProgressStyle::with_template(BAR).expect("the template is valid"));
-    let dump = exoscope::dump(&args.target.target, &args.file, &options, |progress| {
+    let bar = diagnostics::progress_bar();
+    let dump = exoscope::dump(&args.target, &args.file, &options, |progress| {
         show(&bar, progress);
         if IS_INTERRUPTED.load(Ordering::Relaxed) {
             ControlFlow::Break(())

@@ -85,6 +85,9 @@ pub struct Args {
     duration: Option<Duration>,
 
     #[command(flatten)]
+    profile: crate::check_args::ProfileArg,
+
+    #[command(flatten)]
     breakpoints: BreakpointArgs,
 }
 
@@ -145,7 +148,8 @@ impl Args {
 }
 
 pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
-    let options = args.options();
+    let mut options = args.options();
+    options.breakpoints.profile = args.profile.open()?;
     if args.targets.len() > 1 && options.breakpoints.gdb.is_some() {
         return Err(Failure::new(
             "a stub belongs to one guest",

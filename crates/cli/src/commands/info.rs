@@ -1,4 +1,4 @@
-use exoscope::{Guest, Info};
+use exoscope::{Guest, Info, Origin};
 use serde_json::{Value, json};
 
 use crate::args::Target;
@@ -32,6 +32,8 @@ fn as_json(guest: &Guest, info: &Info, checks: &[String]) -> Value {
         "banner": info.banner.as_ref().map(json::text),
         "hostname": info.hostname.as_ref().map(json::text),
         "found_by": info.found_by,
+        "architecture": info.architecture.to_string(),
+        "page_size": info.page_size,
         "paging_levels": info.paging_levels,
         "page_table": json::address(info.page_table),
         "kaslr_offset": info.kaslr_offset.map(json::address),
@@ -39,12 +41,21 @@ fn as_json(guest: &Guest, info: &Info, checks: &[String]) -> Value {
         "boot_time": info.boot_time.map(json::time),
         "symbols": info.symbols,
         "types": info.types,
+        "types_from": info.types_from.to_string(),
+        "origins": Vec::from_iter(info.origins.iter().map(|origin| {
+            json!({ "fact": origin.fact, "value": json::address(origin.value), "from": origin.from })
+        })),
         "checks": checks,
     })
 }
 
 fn as_lines(guest: &Guest, info: &Info, checks: &[String]) -> String {
     let uuid = guest.uuid().map(|uuid| format!(" ({})", escaped(uuid))).unwrap_or_default();
+    let totals = |fact| {
+        let parts = info.origins.iter().filter(|origin| origin.fact == fact);
+        Vec::from_iter(parts.map(|origin| format!("{} from {}", origin.value, origin.from)))
+            .join(", ")
+    };
     let lines = [
         ("Guest", format!("{}{uuid}", escaped(guest.name()))),
         ("Source", format!("{}, {}", info.source, units::bytes(info.memory_bytes))),
@@ -53,7 +64,13 @@ fn as_lines(guest: &Guest, info: &Info, checks: &[String]) -> String {
         ("Hostname", known(info.hostname.as_ref())),
         (
             "Paging",
-            format!("x86-64, {} levels, tables at {:#x}", info.paging_levels, info.page_table),
+            format!(
+                "{}, {} levels, pages of {} KiB, tables at {:#x}",
+                info.architecture,
+                info.paging_levels,
+                info.page_size >> 10,
+                info.page_table
+            ),
         ),
         ("KASLR offset", known(info.kaslr_offset.map(|offset| format!("{offset:#x}")))),
         (
@@ -64,9 +81,18 @@ fn as_lines(guest: &Guest, info: &Info, checks: &[String]) -> String {
                 units::to_the_second(info.boot_time)
             ),
         ),
-        ("Symbols", format!("{} from kallsyms", info.symbols)),
-        ("Types", info.types.map_or("none".into(), |count| format!("{count} from BTF"))),
+        ("Symbols", totals("symbols")),
+        ("Types", info.types.map_or("inferred".into(), |_| totals("types"))),
         ("Checks", checks.join(", ")),
     ];
-    lines.iter().map(|(label, value)| format!("{BOLD}{label:<12}{BOLD:#}  {value}\n")).collect()
+    let worked_out =
+        info.origins.iter().filter(|origin| !["symbols", "types"].contains(&&*origin.fact));
+    let worked_out = worked_out.enumerate().map(|(index, Origin { fact, value, from, .. })| {
+        (if index == 0 { "Worked out" } else { "" }, format!("{fact} at {value:#x}: {from}"))
+    });
+    lines
+        .into_iter()
+        .chain(worked_out)
+        .map(|(label, value)| format!("{BOLD}{label:<12}{BOLD:#}  {value}\n"))
+        .collect()
 }

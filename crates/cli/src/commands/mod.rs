@@ -28,7 +28,7 @@ use std::path::Path;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
-use exoscope::{Event, Finding, Guest, Listing, Vm};
+use exoscope::{Event, Finding, Guest, Listing, OpenOptions, Vm};
 use serde_json::Value;
 
 use crate::args::{Args, Target};
@@ -67,17 +67,26 @@ fn host_guests() -> Result<(Vec<Vm>, Option<exoscope::Error>), Failure> {
     }
 }
 
-/// Runs a command on a guest. One whose image is cut off gives what it can, and then fails.
+/// Runs a command on a guest. One whose image is cut off gives what it can, with a warning.
 fn on_guest(
     target: &Target,
     command: impl FnOnce(&mut Guest) -> Result<Status, Failure>,
 ) -> Result<Status, Failure> {
-    let mut guest = Guest::open(&target.target)?;
+    let mut options = OpenOptions::default();
+    options.profile = target.profile.open()?;
+    let bar = diagnostics::progress_bar();
+    let guest = Guest::open_with(&target.target, &options, |done, total| {
+        bar.set_message("Reading");
+        bar.set_length(total);
+        bar.set_position(done);
+    });
+    bar.finish_and_clear();
+    let mut guest = guest?;
     diagnostics::warnings(guest.warnings());
     match (command(&mut guest), guest.ensure_whole()) {
-        (Ok(Status::Findings), Err(error)) => {
+        (Ok(status), Err(error)) => {
             diagnostics::warning(error.cause());
-            Ok(Status::Findings)
+            Ok(status)
         }
         (Err(Failure::ClosedPipe), _) => Err(Failure::ClosedPipe),
         (_, Err(error)) => Err(error.into()),

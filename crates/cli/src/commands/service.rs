@@ -62,7 +62,9 @@ pub fn run(args: &args::Watch, format: Format) -> Result<Status, Failure> {
 }
 
 fn passing_config(args: &args::Watch) -> Result<Config, Failure> {
+    args.profile.open()?;
     let section = GuestSection {
+        profile: args.profile.profile.clone(),
         interval: args.interval.map(Time),
         boot_timeout: args.boot_timeout.map(Time),
         registers: Some(args.registers),

@@ -102,7 +102,8 @@ impl Args {
 }
 
 pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
-    let (target, options) = (&args.target.target, args.options());
+    let (target, mut options) = (&args.target.target, args.options());
+    options.breakpoints.profile = args.target.profile.open()?;
     if args.clean_up {
         let had_any = Breakpoints::clean_up(target, &options.breakpoints)?;
         diagnostics::note(if had_any {

@@ -18,6 +18,7 @@ pub fn run(args: &args::Watch, format: Format) -> Result<Status, Failure> {
     options.interval = args.interval.unwrap_or(options.interval);
     options.boot_timeout = args.boot_timeout.unwrap_or(options.boot_timeout);
     options.checks = args.checks.options()?;
+    options.profile = args.profile.open()?;
     options.checks.may_pause = args.registers;
     if args.exact {
         options.exact = Some(args.breakpoints.options());

@@ -123,7 +123,7 @@ fn symbols_and_layouts_equal_the_kernels_own(guest: &Guest) -> Result {
     assert_eq!(ours.trim_end(), guest.run(r"grep -vF [ /proc/kallsyms | md5sum")?);
 
     for name in ["task_struct", "mm_struct", "module", "page", "inode", "sock"] {
-        let structure = kernel.types()?.structure(name)?;
+        let structure = kernel.types().structure(name)?;
         for (member, expected) in guest.kernel()?.layout(name)?.members {
             let found = structure.require(&member)?;
             assert_eq!((found.offset(), found.size()?), expected, "{name}.{member}");

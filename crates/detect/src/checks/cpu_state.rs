@@ -15,8 +15,14 @@ const CR0_WRITE_PROTECT: u64 = 1 << 16;
 const CR4_PROTECTIONS: [(&str, u64); 2] = [("SMEP", 1 << 20), ("SMAP", 1 << 21)];
 /// `CPU_ENTRY_AREA_RO_IDT`, through which every CPU reads the table.
 const IDT_ALIAS: VirtAddr = VirtAddr(0xffff_fe00_0000_0000);
-const SYSCALL_ENTRIES: [&str; 3] =
-    ["entry_SYSCALL_64", "xen_entry_SYSCALL_64", "xen_syscall_target"];
+/// The first that a kernel has is in all its page tables.
+const SYSCALL_ENTRIES: [&str; 5] = [
+    "entry_SYSCALL_64",
+    "entry_INT80_32",
+    "system_call",
+    "xen_entry_SYSCALL_64",
+    "xen_syscall_target",
+];
 /// Another client may hold the monitor, and each try at it costs a sweep its time.
 const AFTER_SILENCE: Duration = Duration::from_secs(15);
 /// A `check` gets no later chance, and a busy QEMU can be slow to answer.
@@ -76,7 +82,8 @@ impl Check for CpuState {
             Some(landmarks) => landmarks,
             None => *self.landmarks.insert((
                 Idt::find(look.kernel)?,
-                look.kernel.symbols.require(SYSCALL_ENTRIES[0])?,
+                (SYSCALL_ENTRIES.iter().find_map(|name| look.kernel.symbols.address(name)))
+                    .ok_or(Missing::Symbol(SYSCALL_ENTRIES[0]))?,
             )),
         };
         let judge =
@@ -111,8 +118,7 @@ impl Check for CpuState {
 fn runs_this_kernel(look: &Look<'_>, vcpu: &Vcpu, entry: VirtAddr) -> bool {
     let (mut ours, mut theirs) = ([0; 128], [0; 128]);
     vcpu.in_smm != Some(true)
-        && vcpu
-            .page_tables()
+        && (if look.kernel.word() == 8 { vcpu.page_tables() } else { vcpu.narrow_page_tables() })
             .is_some_and(|tables| look.space.read_other(tables, entry, &mut theirs).is_ok())
         && look.space.read(entry, &mut ours).is_ok()
         && ours == theirs
@@ -140,7 +146,15 @@ impl Judge<'_, '_> {
         }
         let is_right =
             |entry| SYSCALL_ENTRIES.iter().any(|name| look.kernel.symbols.is_at(name, entry));
-        if let Some(entry) = vcpu.syscall_entry.filter(|&entry| !is_right(entry)) {
+        // From Linux 4.14 to 4.19, each CPU enters through its own mapping of a trampoline.
+        let is_copy = |entry| {
+            let trampoline = look.kernel.symbols.address("entry_SYSCALL_64_trampoline");
+            trampoline.is_some_and(|own| look.space.translate(own) == look.space.translate(entry))
+        };
+        if let Some(entry) = vcpu
+            .syscall_entry
+            .filter(|&entry| look.kernel.word() == 8 && !is_right(entry) && !is_copy(entry))
+        {
             suspects.push(self.moved(cpu, "system-call entry", "LSTAR", entry, SYSCALL_ENTRIES[0]));
         }
         suspects
@@ -150,11 +164,12 @@ impl Judge<'_, '_> {
     fn copies(&self) -> Result<Vec<Finding>, Unreadable> {
         let (look, mut suspects) = (self.places.look, Vec::new());
         for cpu in look.cpus()? {
-            let (shadow, address) = look.cr4_shadow(cpu)?;
+            let Some((shadow, address)) = look.cr4_shadow(cpu)? else { break };
             let missing = self.missing_protections(cpu.number, "the kernel's copy of CR4", shadow);
             suspects.extend(missing.map(|finding| finding.address("address", address)));
         }
         if let Ok(frame) = look.space.translate(IDT_ALIAS)
+            && look.kernel.word() == 8
             && !self.shows_idt(IDT_ALIAS)
         {
             let summary = "the CPUs' view of the interrupt table is mapped to another page".into();

@@ -41,6 +41,7 @@ impl Check for FunctionPointers {
     }
 
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
+        look.kernel.ensure_described()?;
         look.kernel.image()?;
         let (places, mut suspects, mut reported) =
             (Places::new(look), Vec::new(), HashSet::default());

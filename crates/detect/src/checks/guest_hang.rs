@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use exoscope_linux::{
-    Kernel, Look, Missing, Phase, Unreadable, bios_clock, is_superseded, is_tick,
+    Kernel, Look, Missing, Phase, Unreadable, bios_clock, has_successor, is_superseded, is_tick,
 };
 use exoscope_memory::x86_64::Vcpu;
 use exoscope_memory::{CpuTime, Run, Source};
@@ -148,7 +148,7 @@ impl Stall {
         self.may_be_rebooting = vcpus.is_none()
             && source.run_of_only_boot().is_none()
             && bios_clock_at_boot.is_none_or(|then| bios_clock(source, kernel) != Some(then));
-        if is_superseded(source, kernel, vcpus) {
+        if is_superseded(source, kernel, vcpus) || has_successor(source, kernel) {
             self.proof = None;
         } else if spins {
             self.proof = Some(format!(

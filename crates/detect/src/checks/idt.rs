@@ -8,6 +8,9 @@ use super::{Check, Observation};
 use crate::{CheckName, Finding};
 
 const KERNEL_CODE_SEGMENT: u16 = 0x10;
+const NARROW_CODE_SEGMENT: u16 = 0x60;
+/// With 32 bits, a double fault switches to the task of this selector.
+const DOUBLE_FAULT: (u8, u16) = (8, 0xf8);
 const FIRST_EXTERNAL: u8 = 0x20;
 /// `int3`, `into` and the 32-bit system call.
 const OPEN_TO_USERS: [u8; 3] = [3, 4, 0x80];
@@ -43,7 +46,13 @@ fn entry_points(vector: u8) -> &'static [&'static str] {
         21 => &["asm_exc_control_protection"],
         29 => &["asm_exc_vmm_communication"],
         0x20 => &["asm_sysvec_irq_move_cleanup"],
-        0x80 => &["asm_int80_emulation", "entry_INT80_compat"],
+        0x80 => &[
+            "asm_int80_emulation",
+            "entry_INT80_compat",
+            "entry_INT80_32",
+            "ia32_syscall",
+            "system_call",
+        ],
         0xec => &["asm_sysvec_apic_timer_interrupt"],
         0xf6 => &["asm_sysvec_irq_work"],
         0xf7 => &["asm_sysvec_x86_platform_ipi"],
@@ -73,11 +82,7 @@ impl Check for IdtGates {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
         let idt = match self.idt {
             Some(idt) => idt,
-            None => look
-                .kernel
-                .symbols
-                .require("asm_exc_divide_error")
-                .and_then(|_| Idt::find(look.kernel))?,
+            None => Idt::find(look.kernel)?,
         };
         let gates = idt.gates(look)?;
         // With FRED, the processor takes events without an IDT, and Linux never fills it in.
@@ -106,9 +111,14 @@ fn fault(places: &Places<'_, '_>, vector: u8, gate: Gate) -> Option<String> {
     if !gate.present {
         let is_needed = vector < FIRST_EXTERNAL || places.look.kernel.has_interrupt_gates;
         is_needed.then(|| "is switched off".into())
+    } else if gate.switches_task {
+        (places.look.kernel.word() == 8 || (vector, gate.selector) != DOUBLE_FAULT)
+            .then(|| format!("switches to the task {:#x}", gate.selector))
     } else if !has_right_handler(places.look, vector, gate) {
         Some(format!("is redirected to {}", places.name(gate.handler)))
-    } else if gate.selector != KERNEL_CODE_SEGMENT {
+    } else if gate.selector
+        != if places.look.kernel.word() == 8 { KERNEL_CODE_SEGMENT } else { NARROW_CODE_SEGMENT }
+    {
         Some(format!("runs in the code segment {:#x}", gate.selector))
     } else if gate.open_to_users && !OPEN_TO_USERS.contains(&vector) {
         Some("is open to user programs".into())
@@ -119,21 +129,21 @@ fn fault(places: &Places<'_, '_>, vector: u8, gate: Gate) -> Option<String> {
 
 fn has_right_handler(look: &Look<'_>, vector: u8, gate: Gate) -> bool {
     let symbols = &look.kernel.symbols;
+    if symbols.address("asm_exc_divide_error").is_none() && vector != 0x80 {
+        return has_older_handler(look, vector, gate);
+    }
     let named = entry_points(vector);
     let is_named = symbols.at(gate.handler).any(|symbol| match named {
         // What handles the other system vectors depends on the hypervisor.
         [] => vector >= 0xe0 && symbol.name.as_bytes().starts_with(b"asm_sysvec_"),
         _ => named.iter().any(|&name| symbol.name == name),
     });
-    let within = |array: &str| {
-        let start = symbols.containing(gate.handler).map(|symbol| symbol.address);
-        start.is_some_and(|start| symbols.at(start).any(|symbol| symbol.name == array))
-    };
+    let within = |array| lies_in(look, gate, array);
     if is_named {
         true
     } else if vector < FIRST_EXTERNAL {
         // That code is freed after boot, so only its place can be judged.
-        is_optional(vector) && within("early_idt_handler_array")
+        is_optional(vector) && (within("early_idt_handler_array") || within("early_ignore_irq"))
     } else {
         // A named vector keeps its stub where its feature is not built in, or is switched off.
         let may_be_stub =
@@ -144,15 +154,62 @@ fn has_right_handler(look: &Look<'_>, vector: u8, gate: Gate) -> bool {
     }
 }
 
+/// Before Linux 5.8 the entry points had no prefix, and the system's vectors moved between releases.
+fn has_older_handler(look: &Look<'_>, vector: u8, gate: Gate) -> bool {
+    let own = entry_points(vector)
+        .first()
+        .and_then(|name| name.strip_prefix("asm_exc_"))
+        .map(|name| name.replace("coproc_", "coprocessor_"));
+    let is_named = look.kernel.symbols.at(gate.handler).any(|symbol| {
+        let name = symbol.name.to_string_lossy();
+        let name = ["async_", "trace_", "xen_"]
+            .iter()
+            .find_map(|prefix| name.strip_prefix(prefix))
+            .unwrap_or(&name);
+        let is_system = name.ends_with("_interrupt")
+            || name.contains("_ipi")
+            || name.ends_with("_vector")
+            || name.starts_with("invalidate_interrupt");
+        own.as_deref().is_some_and(|own| own.eq_ignore_ascii_case(name))
+            || (vector == FIRST_EXTERNAL || vector >= 0xe0) && is_system
+    });
+    is_named
+        || match vector {
+            ..FIRST_EXTERNAL => {
+                is_optional(vector)
+                    && ["early_idt_handler_array", "early_idt_handlers", "ignore_int"]
+                        .iter()
+                        .any(|array| lies_in(look, gate, array))
+            }
+            _ => {
+                ["irq_entries_start", "spurious_entries_start"]
+                    .iter()
+                    .any(|array| lies_in(look, gate, array))
+                    && pushes(look, gate, vector)
+            }
+        }
+}
+
+fn lies_in(look: &Look<'_>, gate: Gate, array: &str) -> bool {
+    let symbols = &look.kernel.symbols;
+    symbols.containing(gate.handler).is_some_and(|symbol| symbols.is_at(array, symbol.address))
+}
+
 /// Whether a stub hands on this vector, and not another's.
 fn pushes(look: &Look<'_>, gate: Gate, vector: u8) -> bool {
     let mut code = [0; STUB_LEN];
+    // Before Linux 5.8 it was mirrored.
+    let vector = if look.kernel.symbols.address("asm_exc_divide_error").is_some() {
+        vector
+    } else {
+        0x7f_u8.wrapping_sub(vector)
+    };
     look.space.read(gate.handler, &mut code).is_ok()
         && code.strip_prefix(&ENDBR64).unwrap_or(&code).starts_with(&[PUSH_BYTE, vector])
 }
 
 fn tampered(places: &Places<'_, '_>, idt: Idt, vector: u8, gate: Gate, fault: &str) -> Finding {
-    let address = idt.address + u64::from(vector) * Idt::GATE_SIZE;
+    let address = idt.address + u64::from(vector) * idt.gate_size;
     let (look, target) = (places.look, places.name(gate.handler));
     let expected =
         entry_points(vector).iter().find(|name| look.kernel.symbols.address(name).is_some());

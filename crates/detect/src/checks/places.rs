@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 
 use exoscope_linux::x86::INT3;
 use exoscope_linux::{CodeMap, Look, MappedModule, Module, Owner, RegionKind, Symbol};
-use exoscope_memory::VirtAddr;
+use exoscope_memory::{Architecture, VirtAddr};
 use foldhash::HashMap;
 
 use super::gaps;
@@ -48,7 +48,10 @@ impl<'l, 'a> Places<'l, 'a> {
     pub fn name(&self, at: VirtAddr) -> String {
         let symbols = &self.look.kernel.symbols;
         // kallsyms puts the most telling alias first, except for a system call's entry point.
-        let rank = |alias: &Symbol| !alias.name.as_bytes().starts_with(b"__x64_");
+        let rank = |alias: &Symbol| {
+            let prefix = if self.look.kernel.word() == 4 { "__ia32_" } else { "__x64_" };
+            !alias.name.as_bytes().starts_with(prefix.as_bytes())
+        };
         match symbols.containing(at).and_then(|symbol| symbols.at(symbol.address).min_by_key(rank))
         {
             Some(symbol) if symbol.address == at => symbol.name.to_string(),
@@ -100,7 +103,12 @@ impl<'l, 'a> Places<'l, 'a> {
     pub fn owner(&self, at: VirtAddr) -> Option<Owner> {
         match self.look.kernel.image() {
             Ok(image) if image.whole.contains(&at) => Some(Owner::Kernel(image.region(at))),
-            Ok(image) if at < image.whole.start => None,
+            Ok(image)
+                if at < image.whole.start
+                    && self.look.kernel.architecture() == Architecture::X86_64 =>
+            {
+                None
+            }
             _ => self.map().owner(at),
         }
     }

@@ -2,16 +2,12 @@
 //!
 //! The numbers are Linux's stable interface, so this needs no baseline.
 
-use exoscope_linux::x86::{SyscallTable, syscall_function, syscall_name};
-use exoscope_linux::{Look, Symbols, Unreadable};
+use exoscope_linux::{Calls, Kernel, Look, Missing, Symbols, SyscallTable, Unreadable};
 use exoscope_memory::VirtAddr;
 
 use super::places::Places;
 use super::{Check, Observation};
 use crate::{CheckName, Finding};
-
-const NOT_IMPLEMENTED: &str = "__x64_sys_ni_syscall";
-const KERNEL_HALF: VirtAddr = VirtAddr(0xff00_0000_0000_0000);
 
 #[derive(Default)]
 pub(super) struct SyscallTables {
@@ -28,17 +24,12 @@ struct Table {
 
 impl Check for SyscallTables {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
-        let symbols = &look.kernel.symbols;
         if self.tables.is_empty() {
-            symbols.require("__x64_sys_read")?;
             let native = SyscallTable::find(look.kernel, "sys_call_table")?;
             let last = (0..native.entries(look)?.len())
-                .rfind(|&number| function(symbols, number).is_some());
-            self.tables.push(Table {
-                table: native,
-                named: last.map_or(0, |last| last + 1),
-                accepted: Vec::new(),
-            });
+                .rfind(|&number| function(look.kernel, number).is_some());
+            let last = last.ok_or(Missing::Symbol("sys_read"))?;
+            self.tables.push(Table { table: native, named: last + 1, accepted: Vec::new() });
             // Newer kernels have no table for 32-bit calls.
             let compatible = SyscallTable::find(look.kernel, "ia32_sys_call_table").ok();
             self.tables.extend(compatible.map(|table| Table {
@@ -52,7 +43,9 @@ impl Check for SyscallTables {
             let entries = table.table.entries(look)?;
             table.accepted.resize(entries.len(), None);
             for (number, entry) in entries.into_iter().enumerate() {
-                if table.accepted[number] == Some(entry) || table.is_right(symbols, number, entry) {
+                if table.accepted[number] == Some(entry)
+                    || table.is_right(look.kernel, number, entry)
+                {
                     table.accepted[number] = Some(entry);
                 } else {
                     observation.suspects.push(table.redirected(&places, number, entry));
@@ -64,29 +57,33 @@ impl Check for SyscallTables {
 }
 
 impl Table {
-    fn is_right(&self, symbols: &Symbols, number: usize, entry: VirtAddr) -> bool {
+    fn is_right(&self, kernel: &Kernel, number: usize, entry: VirtAddr) -> bool {
+        let (symbols, calls) = (&kernel.symbols, Calls::of(kernel.architecture()));
         if number >= self.named {
             // This may be a call that has no name here, or data with no symbol behind the table.
-            return entry < KERNEL_HALF
+            return !kernel.is_high(entry)
                 || symbols
                     .containing(entry)
                     .is_some_and(|symbol| is_syscall_code(symbols, symbol.address));
         }
-        let is = |name: &str| symbols.at(entry).any(|symbol| symbol.name == name);
-        let name = function_name(number);
-        name.as_deref().is_some_and(is)
-            // Before Linux 5.7 the filler had no prefix.
-            || (is(NOT_IMPLEMENTED) || is("sys_ni_syscall")) && function(symbols, number).is_none()
+        let mut functions = calls.functions(symbols, number).peekable();
+        match functions.peek() {
+            None => calls.is_filler(symbols, entry),
+            Some(_) => {
+                functions.any(|(name, address)| address == entry || symbols.is_at(&name, entry))
+            }
+        }
     }
 
     fn redirected(&self, places: &Places<'_, '_>, number: usize, entry: VirtAddr) -> Finding {
         let SyscallTable { name: table, address, .. } = self.table;
-        let slot = address + 8 * number as u64;
+        let slot = address + places.look.kernel.word() * number as u64;
         let (look, target) = (places.look, places.name(entry));
+        let calls = Calls::of(look.kernel.architecture());
         let (call, expected) = match number < self.named {
             true => (
-                syscall_name(number),
-                function(&look.kernel.symbols, number).unwrap_or(NOT_IMPLEMENTED.into()),
+                calls.name(number),
+                function(look.kernel, number).unwrap_or_else(|| calls.filler()),
             ),
             false => (None, "a system call's function".into()),
         };
@@ -113,20 +110,42 @@ impl Table {
     }
 }
 
-pub(super) fn function_name(number: usize) -> Option<String> {
-    Some(format!("__x64_sys_{}", syscall_function(syscall_name(number)?)?))
-}
-
 /// The function for this number, if this kernel has one.
-fn function(symbols: &Symbols, number: usize) -> Option<String> {
-    function_name(number).filter(|name| symbols.address(name).is_some())
+fn function(kernel: &Kernel, number: usize) -> Option<String> {
+    Calls::of(kernel.architecture())
+        .functions(&kernel.symbols, number)
+        .next()
+        .map(|function| function.0)
 }
 
 /// A system call, or the dispatcher, whose jump table may follow the table of calls.
 fn is_syscall_code(symbols: &Symbols, function: VirtAddr) -> bool {
-    const PREFIXES: [&str; 6] =
-        ["__x64_", "__ia32_", "__x32_", "sys_ni_syscall", "x64_sys_call", "x32_sys_call"];
+    const PREFIXES: [&str; 8] = [
+        "__x64_",
+        "__ia32_",
+        "__x32_",
+        "__arm64_",
+        "sys_ni_syscall",
+        "x64_sys_call",
+        "x32_sys_call",
+        "ia32_sys_call",
+    ];
+    /// Before Linux 4.17, calls had no wrappers.
+    const OLD_PREFIXES: [&str; 7] = [
+        "sys_",
+        "sys32_",
+        "compat_sys_",
+        "stub",
+        "ptregs_",
+        "quiet_ni_syscall",
+        "compat_ni_syscall",
+    ];
+    let old = &OLD_PREFIXES
+        [..if symbols.address("sys_getpid").is_some() { OLD_PREFIXES.len() } else { 0 }];
     symbols.at(function).any(|symbol| {
-        PREFIXES.iter().any(|prefix| symbol.name.as_bytes().starts_with(prefix.as_bytes()))
+        PREFIXES
+            .iter()
+            .chain(old)
+            .any(|prefix| symbol.name.as_bytes().starts_with(prefix.as_bytes()))
     })
 }

@@ -7,8 +7,7 @@ use exoscope_linux::x86::INT3;
 use exoscope_linux::{
     Look, Missing, ModuleState, Owner, Phase, RegionKind, Unreadable, Walk, whole_pages,
 };
-use exoscope_memory::x86_64::{LeafTable, Mapping};
-use exoscope_memory::{CHUNK_SIZE, PAGE_SIZE, VirtAddr};
+use exoscope_memory::{CHUNK_SIZE, LeafTable, Mapping, PAGE_SIZE, VirtAddr};
 use foldhash::{HashMap, HashSet};
 
 use super::places::Places;
@@ -21,6 +20,8 @@ const TABLES_PER_RUN: usize = 1024;
 const MAX_PAGES: usize = 1 << 17;
 /// The longest that a load or an unload excuses code, since the guest says whether one goes on.
 const LONGEST_MOVE: Duration = Duration::from_secs(10);
+/// `brk #0x100`.
+const ARM_FILLER: [u8; 4] = [0, 0x20, 0x20, 0xd4];
 const SHOWN_BYTES: usize = 16;
 
 pub(super) struct UnownedCode {
@@ -49,6 +50,7 @@ impl UnownedCode {
         gaps: &mut Vec<String>,
     ) -> Result<Vec<Mapping>, Missing> {
         let (view, image) = (look.space.view(), look.kernel.image()?);
+        let area = look.module_area();
         let survey = look.kernel.page_tables.survey(view);
         gaps.extend(
             survey
@@ -60,7 +62,8 @@ impl UnownedCode {
         let suspect: HashSet<u64> = self.seen.keys().map(|start| start.0 / CHUNK_SIZE).collect();
         let is_due = |&(index, leaf): &(usize, &LeafTable)| {
             (index + count - self.next_table % count) % count < share
-                || leaf.start + CHUNK_SIZE > image.whole.start
+                || leaf.start + CHUNK_SIZE > image.whole.start.min(area.start)
+                    && leaf.start < area.end.max(image.whole.end)
                 || suspect.contains(&(leaf.start.0 / CHUNK_SIZE))
         };
         let mut mappings = survey.large;
@@ -79,11 +82,19 @@ impl UnownedCode {
 
 impl Check for UnownedCode {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
+        look.kernel.ensure_described()?;
         let text = whole_pages(&look.kernel.image()?.text);
-        if !look.has_no_execute() || !look.protects_pages() {
-            return Err(
-                Missing::Mechanism("the rights of its pages (rodata=off or noexec=off)").into()
-            );
+        if !look.has_no_execute() || !look.protects_modules() {
+            return Err(Missing::Mechanism(
+                "the rights of its pages (rodata=off, noexec=off, or no PAE)",
+            )
+            .into());
+        }
+        if look.kernel.is_before((4, 4)) {
+            return Err(Missing::Mechanism(
+                "the rights of its pages to keep data from running, as Linux 4.4 began to",
+            )
+            .into());
         }
         let mut observation = Observation::default();
         if self.purpose == Purpose::Probe || look.phase()? != Phase::Running {
@@ -179,8 +190,11 @@ impl<'l, 'a> Judge<'l, 'a> {
             // What the source does not have is a device's memory.
             if page < program_end
                 || self.is_owned(page)
+                // Rights are given to whole pages, which may be larger than these.
+                || look.kernel.page_size() > PAGE_SIZE && self.is_owned(page - page.0 % look.kernel.page_size())
                 || look.space.read(page, &mut bytes).is_err()
                 || is_inert(&bytes)
+                || look.is_mirrored_code(page)
             {
                 continue;
             }
@@ -236,6 +250,7 @@ fn is_inert(page: &[u8]) -> bool {
     // Asking with no early exit lets the compiler use vector instructions.
     let is_all = |filler| page.iter().fold(true, |is_all, &byte| is_all & (byte == filler));
     is_all(INT3)
+        || page.as_chunks().0.iter().all(|word| *word == ARM_FILLER)
         || is_all(0)
         || page.split(|&byte| byte == INT3).all(|code| {
             matches!(

@@ -13,7 +13,10 @@ mod waiting;
 use std::sync::Arc;
 use std::time::Duration;
 
-use exoscope_linux::{AttachError, Kernel, LookError, Missing, Process, Unreadable, WrongKernel};
+use exoscope_linux::{
+    AttachError, Kernel, LookError, Missing, Process, Profile, Unreadable, WrongKernel,
+    WrongProfile,
+};
 use exoscope_memory::{Run, Source, SourceLost};
 
 use self::away::{Away, Return, SHUT_DOWN};
@@ -38,6 +41,9 @@ pub enum WatchError {
     /// The kernel's file is another kernel's.
     #[error(transparent)]
     WrongKernel(WrongKernel),
+    /// So is the profile.
+    #[error(transparent)]
+    WrongProfile(WrongProfile),
 }
 
 /// What ends a session.
@@ -74,6 +80,8 @@ pub struct Watcher {
     pub archive: Option<Arc<dyn Archive>>,
     /// Whether it may search all RAM for a kernel.
     pub may_scan: bool,
+    /// What describes its kernel, in each boot that it fits.
+    pub profile: Option<Profile>,
     has_attached: bool,
     state: State,
     /// The boot whose machine has ended, until it is known whether it goes on.
@@ -103,6 +111,7 @@ impl Watcher {
             feed: None,
             archive: None,
             may_scan: true,
+            profile: None,
             has_attached: false,
             state,
             shelved: None,
@@ -202,7 +211,9 @@ impl Watcher {
     fn advance(&mut self, events: &mut Vec<Event>) -> Result<(), Interruption> {
         match &mut self.state {
             State::Waiting(waiting) => {
-                if let Some(kernel) = waiting.poll(&self.source, self.may_scan, events)? {
+                if let Some(kernel) =
+                    waiting.poll(&self.source, self.may_scan, self.profile.as_ref(), events)?
+                {
                     self.state = State::Watching(self.take_up(kernel, events)?);
                 }
             }

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{FoundBy, Kernel, is_superseded, is_tick, rests_in_kernel};
+use exoscope_linux::{FoundBy, Kernel, has_successor, is_superseded, is_tick, rests_in_kernel};
 use exoscope_memory::{ReadPlan, Run, Source};
 
 use super::Interruption;
@@ -13,6 +13,8 @@ use crate::Event;
 
 /// How long the clock stands still before, and between, questions to the hypervisor.
 const ASK_AFTER: Duration = Duration::from_secs(1);
+/// Before RAM is searched for another kernel, where nothing else would show one.
+const SEARCH_AFTER: Duration = Duration::from_secs(5);
 /// An idle kernel's watchdog wakes it every four seconds.
 const STALLED_AFTER: Duration = Duration::from_secs(10);
 
@@ -88,8 +90,11 @@ impl Pulse {
         // A monitor that has just failed to answer is not waited for again.
         let vcpus = answer.and_then(|_| source.vcpus_without_pause());
         let is_certain = vcpus.is_some() || rests_in_kernel(source);
+        let has_stalled =
+            now - self.ticked_at >= SEARCH_AFTER && !is_image && answer != Some(Run::Paused);
         if is_superseded(source, kernel, vcpus)
             && (!is_image || kernel.found_by == FoundBy::Trampoline)
+            || has_stalled && has_successor(source, kernel)
         {
             // The guest may have woken meanwhile, and left the page tables that it was using.
             let still =

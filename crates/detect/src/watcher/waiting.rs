@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use exoscope_linux::{AttachError, FoundBy, Kernel, Phase, Search, attach, is_tick};
+use exoscope_linux::{AttachError, FoundBy, Kernel, Phase, Profile, Search, attach, is_tick};
 use exoscope_memory::{ReadPlan, Run, Source};
 
 use super::{Interruption, WatchError};
@@ -51,6 +51,7 @@ impl Waiting {
         &mut self,
         source: &Source,
         may_scan: bool,
+        profile: Option<&Profile>,
         events: &mut Vec<Event>,
     ) -> Result<Option<Kernel>, Interruption> {
         let now = Instant::now();
@@ -63,7 +64,22 @@ impl Waiting {
         let is_image = source.presence.is_none() && self.patience.is_some();
         let search =
             if may_scan && now >= self.next_scan { Search::Thorough } else { Search::Quick };
-        let outcome = attach(source, search);
+        let mut outcome = attach(source, search);
+        let misfit = outcome
+            .as_mut()
+            .ok()
+            .zip(profile)
+            .and_then(|(kernel, profile)| kernel.adopt(source, profile).err());
+        match (misfit, &mut outcome) {
+            (Some(wrong), _) if self.patience.is_some() => {
+                return Err(Interruption::Failed(WatchError::WrongProfile(wrong)));
+            }
+            // A guest that reboots into another kernel is still watched.
+            (Some(wrong), Ok(kernel)) => {
+                kernel.warnings.push(format!("this boot is read without a profile: {wrong}"))
+            }
+            _ => {}
+        }
         if search == Search::Thorough {
             self.next_scan = Instant::now() + BETWEEN_SCANS;
         }
@@ -99,6 +115,9 @@ impl Waiting {
             (look.phase(), look.time(), look.ticks())
         })?;
         if phase == Ok(Phase::Booting) && time.is_ok_and(|time| time.uptime < LONGEST_BOOT) {
+            return Ok(false);
+        }
+        if kernel.is_half_inferred() && self.since.elapsed() < LONGEST_BOOT {
             return Ok(false);
         }
         // Until the next boot has come far, only registers can tell that the last kernel is dead.

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use exoscope_linux::{GuestText, Kernel, LookError, Search, attach};
-use exoscope_memory::{PAGE_SIZE, Paused, PhysAddr, ReadPlan, Refusal, Run, Source, SourceLost};
+use exoscope_memory::{
+    Architecture, PAGE_SIZE, Paused, PhysAddr, ReadPlan, Refusal, Run, Source, SourceLost,
+};
 use exoscope_sources::{Context, Plan};
 
 use self::ram::Ram;
@@ -231,10 +233,21 @@ impl<'a> Job<'a> {
                 .and_then(|all| (0..TRIES).find_map(|_| all.vcpus()))
                 .unwrap_or_default(),
             is_paravirtualized: source.is_paravirtualized,
+            is_selective: source.account.is_selective,
             page_table: kernel.filter(|_| !is_still).map(|kernel| kernel.page_tables.root),
         };
         let alias = kernel.filter(|_| source.is_paravirtualized).and_then(root_alias);
-        let plan = Plan::new(&ram.ranges, &context, alias);
+        if context.is_selective && ram.ranges.len() > Plan::MAX_SEGMENTS {
+            // Zeros would have to stand for what is absent.
+            let cause = format!(
+                "its pages lie in {} pieces, and an ELF dump holds {}",
+                ram.ranges.len(),
+                Plan::MAX_SEGMENTS
+            );
+            return Err(self.refused(Refusal::new(cause, "keep the image as it is")));
+        }
+        let architecture = kernel.map_or(Architecture::X86_64, Kernel::architecture);
+        let plan = Plan::new(&ram.ranges, architecture, &context, alias);
         image.start(&plan.headers, plan.size)?;
         let started = SystemTime::now();
         let unreadable_bytes = self.transfer(ram, &plan, image)?;

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use exoscope_linux::x86::{syscall_function, syscall_name};
+use exoscope_linux::Calls;
 
 use super::constants::Set;
 
@@ -129,7 +129,7 @@ fn parameters(words: &[&'static str]) -> Vec<Parameter> {
 }
 
 fn parse() -> Vec<Call> {
-    let native: Vec<_> = (0..1024).filter_map(syscall_name).collect();
+    let native: Vec<_> = (0..1024).filter_map(|number| Calls::X86_64.name(number)).collect();
     let lines = include_str!("table.txt").lines();
     let mut lines = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).peekable();
     let mut calls = Vec::new();
@@ -148,7 +148,7 @@ fn parse() -> Vec<Call> {
         };
         let mut ways = Vec::new();
         if native.contains(&name) {
-            let symbol = syscall_function(name).map(|function| format!("__x64_sys_{function}"));
+            let symbol = Calls::X86_64.stem(name).map(|function| format!("__x64_sys_{function}"));
             ways.push(way(false, symbol.into_iter().collect()));
         }
         if !lines.peek().is_some_and(|line| line.starts_with(' ')) {

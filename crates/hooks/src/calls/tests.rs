@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use exoscope_linux::x86::syscall_name;
+use exoscope_linux::Calls;
 use exoscope_memory::{PAGE_SIZE, VirtAddr};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -91,7 +91,7 @@ fn line(capture: &Capture) -> String {
 #[test]
 fn the_table_has_exactly_the_calls_of_x86_64() {
     let ours: Vec<_> = ways().filter(|way| !way.is_i386).map(|way| way.name).collect();
-    assert_eq!(ours, (0..1024).filter_map(syscall_name).collect::<Vec<_>>());
+    assert_eq!(ours, (0..1024).filter_map(|number| Calls::X86_64.name(number)).collect::<Vec<_>>());
     let others = CALLS[ours.len()..].iter().map(|call| call.name).collect::<Vec<_>>().join(" ");
     assert_eq!(others, "stime nice signal sgetmask ssetmask socketcall ipc bdflush");
 }

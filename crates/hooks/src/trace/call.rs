@@ -3,8 +3,7 @@
 use std::time::SystemTime;
 
 use exoscope_linux::{Caller, GuestText};
-use exoscope_memory::x86_64::PageTables;
-use exoscope_memory::{View, VirtAddr};
+use exoscope_memory::{PageTables, View, VirtAddr};
 use exoscope_types::{Prototype, Scalar};
 
 use crate::calls::Capture;

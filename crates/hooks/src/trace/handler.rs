@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use exoscope_linux::Look;
-use exoscope_memory::VirtAddr;
-use exoscope_memory::x86_64::{Context, PageTables};
+use exoscope_memory::x86_64::Context;
+use exoscope_memory::{PageTables, VirtAddr};
 
 use super::Filter;
 use super::call::{Function, Slot};

@@ -110,12 +110,7 @@ impl Tracer {
             let is_start = matches!(site, Site::Function(_));
             places.push(Place::find(look, site, force)?);
             roles.push(Role::Function(functions.len(), is_start));
-            let prototype = look
-                .kernel
-                .types()
-                .ok()
-                .filter(|_| is_start)
-                .and_then(|types| types.prototype(&name));
+            let prototype = is_start.then(|| look.kernel.types().prototype(&name)).flatten();
             functions.push(Function::new(name, prototype));
         }
         let listed =

@@ -3,8 +3,7 @@
 //! The trap lies where the call will return to, and is armed only while one waits. Nothing on the
 //! guest's stack is changed, so a call that outlives the tracer comes to no harm.
 
-use exoscope_memory::x86_64::PageTables;
-use exoscope_memory::{Refusal, VirtAddr};
+use exoscope_memory::{PageTables, Refusal, VirtAddr};
 use foldhash::HashMap;
 
 use super::call::Slot;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use exoscope_memory::{PAGE_SIZE, VirtAddr};
+use exoscope_memory::{Architecture, PAGE_SIZE, VirtAddr};
 use exoscope_types::Integer;
 
 use crate::kernel::Layout;
@@ -78,8 +78,10 @@ impl Layout for StructOpsLayout {
         Ok(Self {
             maps,
             map_type: kernel.integer("bpf_map.map_type")?,
-            wanted: kernel.types()?.enumerator("bpf_map_type", "BPF_MAP_TYPE_STRUCT_OPS")?,
-            pages: (0..count).map(|index| (first + 8 * index).wrapping_sub(map)).collect(),
+            wanted: kernel.types().enumerator("bpf_map_type", "BPF_MAP_TYPE_STRUCT_OPS")?,
+            pages: (0..count)
+                .map(|index| (first + kernel.word() * index).wrapping_sub(map))
+                .collect(),
         })
     }
 }
@@ -146,6 +148,9 @@ impl Look<'_> {
         const PROLOGUE: &[u8] = &[0x55, 0x48, 0x89, 0xe5];
         /// Room for the no-ops that come before it.
         const LEAD: usize = 16;
+        if self.kernel.architecture() != Architecture::X86_64 {
+            return self.lone_program_elsewhere(page);
+        }
         self.kernel.member("bpf_binary_header.pages").ok()?;
         let mut bytes = [0; PAGE_SIZE as usize];
         self.space.read(page, &mut bytes).ok()?;
@@ -159,5 +164,23 @@ impl Look<'_> {
             && memchr::memmem::find(&code, PROLOGUE).is_some()
             && self.space.word(page + pages * PAGE_SIZE - 1) == Ok(INT3))
         .then_some(pages * PAGE_SIZE)
+    }
+
+    /// On other processors programs had pages to themselves for longer, and later under a count of bytes.
+    fn lone_program_elsewhere(&self, page: VirtAddr) -> Option<u64> {
+        /// What arm64 fills such pages with: `brk #0x100`.
+        const BREAK: u32 = 0xd420_2000;
+        let filler = if self.kernel.word() == 8 { BREAK } else { u32::from_le_bytes([INT3; 4]) };
+        let unit = if self.kernel.member("bpf_binary_header.pages").is_ok() {
+            self.kernel.page_size()
+        } else {
+            1
+        };
+        let size = u64::from(self.space.word::<u32>(page).ok()?) * unit;
+        let is_whole = size.is_multiple_of(self.kernel.page_size())
+            && (1..=MAX_PROGRAM_PAGES * PAGE_SIZE).contains(&size);
+        (is_whole
+            && [4, size - 4].iter().all(|&offset| self.space.word(page + offset) == Ok(filler)))
+        .then_some(size)
     }
 }

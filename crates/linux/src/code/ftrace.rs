@@ -5,6 +5,7 @@ use exoscope_types::Integer;
 use foldhash::HashMap;
 
 use crate::kernel::Layout;
+use crate::look::little_endian;
 use crate::{Damage, Kernel, Look, Missing, Walk};
 
 /// A kernel with all its modules has some 300,000 functions.
@@ -51,6 +52,7 @@ struct RecordLayout {
     size: usize,
     site: usize,
     flags: usize,
+    enabled: u64,
 }
 
 impl Layout for RecordLayout {
@@ -63,9 +65,11 @@ impl Layout for RecordLayout {
             next: kernel.integer("ftrace_page.next")?,
             records: kernel.integer("ftrace_page.records")?,
             count: kernel.integer("ftrace_page.index")?,
-            size: (kernel.structure("dyn_ftrace")?.size() as usize).clamp(site.max(flags) + 8, 128),
+            size: (kernel.structure("dyn_ftrace")?.size() as usize)
+                .clamp(site.max(flags) + kernel.word() as usize, 128),
             site,
             flags,
+            enabled: if kernel.is_before((3, 17)) { RECORD_ENABLED >> 2 } else { RECORD_ENABLED },
         })
     }
 }
@@ -77,16 +81,18 @@ struct OpsLayout {
     handler: Integer,
     saved_handler: Integer,
     flags: Integer,
-    trampoline: Integer,
-    trampoline_size: Integer,
+    /// Linux 3.19 began to make one, and this is its size.
+    trampoline: Option<(Integer, Integer)>,
     /// The list that holds a trampoline for as long as it exists, and its link.
     trampolines: Option<(VirtAddr, u64)>,
-    hashes: Integer,
+    /// Before Linux 3.17 it has its filter in itself.
+    hashes: Option<Integer>,
     filter: Integer,
     hash_bits: Integer,
     hash_count: Integer,
     buckets: Integer,
     entry_site: Integer,
+    modifies_ip: u64,
     /// `direct_functions`, and the trampoline of each of its entries.
     direct: Option<(VirtAddr, Integer)>,
 }
@@ -99,17 +105,22 @@ impl Layout for OpsLayout {
             end: symbols.require("ftrace_list_end")?,
             next: kernel.integer("ftrace_ops.next")?,
             handler: kernel.integer("ftrace_ops.func")?,
-            saved_handler: kernel.integer("ftrace_ops.saved_func")?,
+            saved_handler: kernel
+                .integer("ftrace_ops.saved_func")
+                .or_else(|_| kernel.integer("ftrace_ops.func"))?,
             flags: kernel.integer("ftrace_ops.flags")?,
-            trampoline: kernel.integer("ftrace_ops.trampoline")?,
-            trampoline_size: kernel.integer("ftrace_ops.trampoline_size")?,
+            trampoline: (kernel.integer("ftrace_ops.trampoline").ok())
+                .zip(kernel.integer("ftrace_ops.trampoline_size").ok()),
             trampolines: (symbols.address("ftrace_ops_trampoline_list"))
                 .zip(kernel.offset("ftrace_ops.list").ok()),
-            hashes: kernel.integer("ftrace_ops.func_hash")?,
-            filter: kernel.integer("ftrace_ops_hash.filter_hash")?,
+            hashes: kernel.integer("ftrace_ops.func_hash").ok(),
+            filter: kernel
+                .integer_among(&["ftrace_ops.filter_hash", "ftrace_ops_hash.filter_hash"])?,
             hash_bits: kernel.integer("ftrace_hash.size_bits")?,
             hash_count: kernel.integer("ftrace_hash.count")?,
             buckets: kernel.integer("ftrace_hash.buckets")?,
+            // Before Linux 4.15 another flag came before it.
+            modifies_ip: if kernel.is_before((4, 15)) { MODIFIES_IP << 1 } else { MODIFIES_IP },
             entry_site: kernel.integer("ftrace_func_entry.ip")?,
             direct: (symbols.address("direct_functions"))
                 .zip(kernel.integer("ftrace_func_entry.direct").ok()),
@@ -131,8 +142,9 @@ impl Look<'_> {
                 bytes.resize(count * layout.size, 0);
                 self.space.read(self.pointer(page, layout.records)?, &mut bytes)?;
                 sites.extend(bytes.chunks_exact(layout.size).map(|record| {
-                    let word = |at: usize| u64::from_le_bytes(record[at..].as_chunks().0[0]);
-                    (VirtAddr(word(layout.site)), word(layout.flags) & RECORD_ENABLED != 0)
+                    let word =
+                        |at: usize| little_endian(&record[at..][..self.kernel.word() as usize]);
+                    (VirtAddr(word(layout.site)), word(layout.flags) & layout.enabled != 0)
                 }));
                 Ok(self.pointer(page, layout.next)?)
             })
@@ -169,7 +181,10 @@ impl Look<'_> {
     pub(crate) fn ftrace_filter(&self, ops: &FtraceOps) -> Result<Walk<VirtAddr>, Missing> {
         let layout = self.kernel.layout::<OpsLayout>()?;
         Ok(Walk::gather(|sites| {
-            let hash = self.pointer(self.pointer(ops.address, layout.hashes)?, layout.filter)?;
+            let hashes = layout
+                .hashes
+                .map_or(Ok(ops.address), |hashes| self.pointer(ops.address, hashes))?;
+            let hash = self.pointer(hashes, layout.filter)?;
             self.each_entry(layout, hash, |entry| {
                 sites.push(self.pointer(entry, layout.entry_site)?);
                 Ok(())
@@ -183,7 +198,8 @@ impl Look<'_> {
         Ok(Walk::gather(|all| {
             let Some((hash, target)) = layout.direct else { return Ok(()) };
             self.each_entry(layout, self.follow(hash)?, |entry| {
-                let target = VirtAddr(self.integer(entry, target)? & !JUMPS | KERNEL_HALF);
+                let target =
+                    self.kernel.wrap(VirtAddr(self.integer(entry, target)? & !JUMPS | KERNEL_HALF));
                 all.push((self.pointer(entry, layout.entry_site)?, target));
                 Ok(())
             })
@@ -221,11 +237,11 @@ impl Look<'_> {
         Ok(FtraceOps {
             address: ops,
             handler: if is_filtered { saved } else { called },
-            trampoline: (
-                self.pointer(ops, layout.trampoline)?,
-                self.integer(ops, layout.trampoline_size)?,
-            ),
-            redirects: self.integer(ops, layout.flags)? & MODIFIES_IP != 0,
+            trampoline: match layout.trampoline {
+                Some((start, size)) => (self.pointer(ops, start)?, self.integer(ops, size)?),
+                None => (VirtAddr(0), 0),
+            },
+            redirects: self.integer(ops, layout.flags)? & layout.modifies_ip != 0,
         })
     }
 
@@ -241,7 +257,7 @@ impl Look<'_> {
         let (buckets, mut left) = (self.pointer(hash, layout.buckets)?, MAX_RECORDS);
         (0..1 << self.integer(hash, layout.hash_bits)?.min(MAX_HASH_BITS)).try_for_each(
             |bucket: u64| {
-                self.each_hashed(buckets + 8 * bucket, 0, MAX_RECORDS, |entry| {
+                self.each_hashed(self.slot(buckets, bucket), 0, MAX_RECORDS, |entry| {
                     left = left.checked_sub(1).ok_or(Damage::TooLong(MAX_RECORDS))?;
                     Ok(visit(entry)?)
                 })

@@ -18,8 +18,8 @@ pub struct Kprobe {
     pub address: VirtAddr,
     /// The instruction that it probes.
     pub site: VirtAddr,
-    /// The byte that its breakpoint replaces.
-    pub first_byte: u8,
+    /// What its breakpoint replaces: a byte on x86, and a whole instruction on arm64.
+    pub replaced: u32,
     /// Where a jump may lead in place of the breakpoint, and the other bytes that it replaces.
     pub detour: Option<(VirtAddr, [u8; 4])>,
     /// Whether it only stands for the probes on its list.
@@ -30,7 +30,7 @@ struct KprobeLayout {
     table: VirtAddr,
     link: u64,
     site: Integer,
-    first_byte: Integer,
+    replaced: Integer,
     handler: Integer,
     aggregate_handler: VirtAddr,
     detour: Option<(Integer, Integer)>,
@@ -43,7 +43,7 @@ impl Layout for KprobeLayout {
             table: kernel.symbols.require("kprobe_table")?,
             link: kernel.offset("kprobe.hlist")?,
             site: kernel.integer("kprobe.addr")?,
-            first_byte: kernel.integer("kprobe.opcode")?,
+            replaced: kernel.integer("kprobe.opcode")?,
             handler: kernel.integer("kprobe.pre_handler")?,
             aggregate_handler: kernel.symbols.require("aggr_pre_handler")?,
             detour: optimized("insn").zip(optimized("copied_insn")),
@@ -76,13 +76,18 @@ impl Look<'_> {
         let layout = self.kernel.layout::<KprobeLayout>()?;
         Ok(Walk::gather(|all| {
             (0..BUCKETS).try_for_each(|bucket| {
-                self.each_hashed(layout.table + 8 * bucket, layout.link, MAX_KPROBES, |probe| {
-                    if all.len() >= MAX_KPROBES {
-                        return Err(Damage::TooLong(MAX_KPROBES));
-                    }
-                    all.push(self.read_kprobe(layout, probe)?);
-                    Ok(())
-                })
+                self.each_hashed(
+                    self.slot(layout.table, bucket),
+                    layout.link,
+                    MAX_KPROBES,
+                    |probe| {
+                        if all.len() >= MAX_KPROBES {
+                            return Err(Damage::TooLong(MAX_KPROBES));
+                        }
+                        all.push(self.read_kprobe(layout, probe)?);
+                        Ok(())
+                    },
+                )
             })
         }))
     }
@@ -107,7 +112,7 @@ impl Look<'_> {
         Ok(Kprobe {
             address: probe,
             site: self.pointer(probe, layout.site)?,
-            first_byte: self.integer(probe, layout.first_byte)? as u8,
+            replaced: self.integer(probe, layout.replaced)? as u32,
             // Only an aggregate has room for one.
             detour: layout.detour.filter(|_| is_aggregate).map(detour).transpose()?,
             is_aggregate,

@@ -3,6 +3,7 @@
 mod bpf_memory;
 mod call_depth;
 mod changes;
+mod frames;
 mod ftrace;
 mod kprobes;
 mod owners;
@@ -11,24 +12,23 @@ mod sites;
 
 use std::ops::Range;
 
-use exoscope_memory::{CHUNK_SIZE, PAGE_SIZE, VirtAddr};
+use exoscope_memory::{PAGE_SIZE, VirtAddr};
 
 pub(crate) use self::call_depth::PADDING;
+pub(crate) use self::frames::PageArray;
 pub use self::ftrace::{FtraceOps, FtraceState};
 pub use self::kprobes::Kprobe;
 pub use self::owners::{CodeMap, MappedModule, Owner};
 pub(crate) use self::sites::listed_sites;
 pub use self::sites::{Site, SiteKind};
 use crate::kernel::Layout;
-use crate::locate::IMAGE;
 use crate::{Kernel, Missing, RegionKind};
 
-/// `MODULES_END`, but for a kernel that is built to debug its fixed mappings.
-const MODULES_END: VirtAddr = VirtAddr(0xffff_ffff_ff00_0000);
 /// Distributions' kernels have some 20 MiB of code, and less of read-only data.
 const MAX_SECTION: u64 = 256 << 20;
+const MAX_IMAGE: u64 = 1 << 30;
 
-/// The parts of the kernel's own image.
+/// The parts of the kernel's own image. Of one that does not name its data, only the code is known.
 #[derive(Clone, Debug)]
 pub struct Image {
     /// All of it, with what was freed after boot.
@@ -39,25 +39,35 @@ pub struct Image {
     pub rodata: Range<VirtAddr>,
     /// The part of that which was written while it booted.
     pub written_at_boot: Range<VirtAddr>,
-    /// Where modules, BPF programs and trampolines are put.
-    pub module_area: Range<VirtAddr>,
 }
 
 impl Layout for Image {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let between = |first, last, limit| {
             let range = kernel.symbols.require(first)?..kernel.symbols.require(last)?;
-            let is_sound = IMAGE.contains(&range.start) && range.end - range.start <= limit;
+            let is_sound = kernel.area.contains(&range.start) && range.end - range.start <= limit;
             if is_sound { Ok(range) } else { Err(Missing::SoundSymbol(last)) }
         };
-        let whole = between("_stext", "_end", IMAGE.end - IMAGE.start)?;
+        let text = between("_stext", "_etext", MAX_SECTION)?;
+        let nothing = text.end..text.end;
+        if !kernel.symbols.is_complete() {
+            let whole = between("_stext", "_einittext", MAX_IMAGE)?;
+            return Ok(Self { whole, text, rodata: nothing.clone(), written_at_boot: nothing });
+        }
+        let written_at_boot =
+            match between("__start_ro_after_init", "__end_ro_after_init", MAX_SECTION) {
+                // Linux 4.6 brought it, and its bounds had other names until 4.11.
+                Err(_) if kernel.is_before((4, 11)) => {
+                    between("__start_data_ro_after_init", "__end_data_ro_after_init", MAX_SECTION)
+                        .unwrap_or(nothing)
+                }
+                bounds => bounds?,
+            };
         Ok(Self {
-            text: between("_stext", "_etext", MAX_SECTION)?,
+            whole: between("_stext", "_end", MAX_IMAGE)?,
+            text,
             rodata: between("__start_rodata", "__end_rodata", MAX_SECTION)?,
-            written_at_boot: between("__start_ro_after_init", "__end_ro_after_init", MAX_SECTION)?,
-            module_area: VirtAddr(whole.end.0.min(MODULES_END.0).next_multiple_of(CHUNK_SIZE))
-                ..MODULES_END,
-            whole,
+            written_at_boot,
         })
     }
 }

@@ -98,7 +98,7 @@ impl Look<'_> {
             (start..start + size.min(MAX_TRAMPOLINE), Owner::Ftrace)
         });
         map.add("the kprobes' pages", self.kprobe_pages(), |page| {
-            (page..page + PAGE_SIZE, Owner::Kprobes)
+            (page..page + self.kernel.page_size(), Owner::Kprobes)
         });
         map.spans.extend(self.fixtures().iter().map(|code| (whole_pages(code), Owner::Fixture)));
         // A record that claims part of the kernel must not take it from its real owner.

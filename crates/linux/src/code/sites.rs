@@ -7,6 +7,7 @@ use exoscope_types::Integer;
 use foldhash::HashMap;
 
 use crate::kernel::Layout;
+use crate::look::little_endian;
 use crate::{GuestText, Kernel, Look, Missing, Module, Unreadable};
 
 /// A kernel has some 15,000 of a kind.
@@ -101,6 +102,8 @@ type Reader<'r> = &'r dyn Fn(VirtAddr, &mut [u8]) -> Result<(), ReadError>;
 
 struct SiteLayout {
     jumps: Option<Table>,
+    /// Before Linux 4.20 its entries hold addresses, and not offsets.
+    has_plain_jumps: bool,
     calls: Option<Table>,
 }
 
@@ -110,14 +113,18 @@ impl Layout for SiteLayout {
         let calls = ["__start_static_call_sites", "__stop_static_call_sites"];
         Ok(Self {
             jumps: Table::resolve(kernel, jumps, "jump_entry", "jump_entries")?,
+            has_plain_jumps: kernel.is_before((4, 20))
+                && (kernel.word() == 4 || kernel.offset("jump_entry.target") == Ok(8)),
             calls: Table::resolve(kernel, calls, "static_call_site", "static_call_sites")?,
         })
     }
 }
 
 /// The address that the offset at `index` of an entry leads to.
-fn relative(entry: VirtAddr, bytes: &[u8], index: usize) -> VirtAddr {
-    entry + 4 * index as u64 + i64::from(i32::from_le_bytes(bytes.as_chunks().0[index])) as u64
+fn relative(kernel: &Kernel, entry: VirtAddr, bytes: &[u8], index: usize) -> VirtAddr {
+    kernel.wrap(
+        entry + 4 * index as u64 + i64::from(i32::from_le_bytes(bytes.as_chunks().0[index])) as u64,
+    )
 }
 
 pub(crate) fn listed_sites(
@@ -128,21 +135,29 @@ pub(crate) fn listed_sites(
     let (layout, mut sites) = (kernel.layout::<SiteLayout>()?, Vec::new());
     if let Some(jumps) = &layout.jumps {
         jumps.each(module, read, |entry, bytes| {
-            let Some(&key) = bytes.as_chunks().0.get(1) else { return };
-            let key = entry + 8 + u64::from_le_bytes(key);
+            let word = kernel.word() as usize;
+            let long = |at: usize| VirtAddr(bytes.get(at..at + word).map_or(0, little_endian));
+            let [address, target, key] = match layout.has_plain_jumps {
+                true => [0, word, 2 * word].map(long),
+                false => [
+                    relative(kernel, entry, bytes, 0),
+                    relative(kernel, entry, bytes, 1),
+                    kernel.wrap(entry + 8 + long(8).0),
+                ],
+            };
             let kind = SiteKind::JumpLabel {
-                target: relative(entry, bytes, 1),
+                target,
                 key: VirtAddr(key.0 & !KEY_FLAGS),
                 is_inverted: key.0 & 1 != 0,
             };
-            sites.push(Site { address: relative(entry, bytes, 0), kind });
+            sites.push(Site { address, kind });
         })?;
     }
     if let Some(calls) = &layout.calls {
         calls.each(module, read, |entry, bytes| {
-            let key = VirtAddr(relative(entry, bytes, 1).0 & !KEY_FLAGS);
+            let key = VirtAddr(relative(kernel, entry, bytes, 1).0 & !KEY_FLAGS);
             sites.push(Site {
-                address: relative(entry, bytes, 0),
+                address: relative(kernel, entry, bytes, 0),
                 kind: SiteKind::StaticCall(Some(key)),
             });
         })?;
@@ -231,7 +246,9 @@ impl Look<'_> {
             let mut offsets = vec![[0; 4]; count as usize];
             self.space.read(start, offsets.as_flattened_mut())?;
             prefixes.extend(
-                (0..).zip(&offsets).map(|(index, bytes)| relative(start + 4 * index, bytes, 0)),
+                (0..)
+                    .zip(&offsets)
+                    .map(|(index, bytes)| relative(kernel, start + 4 * index, bytes, 0)),
             );
             Ok(())
         });

@@ -111,7 +111,7 @@ struct CheckpointLayout {
 
 impl Layout for CheckpointLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
-        let types = kernel.types()?;
+        let types = kernel.types();
         let ids = ["READING_MODULE", "READING_MODULE_COMPRESSED"]
             .map(|name| types.enumerator("kernel_read_file_id", name));
         ids[0].clone()?;

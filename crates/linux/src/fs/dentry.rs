@@ -1,6 +1,6 @@
 //! `struct dentry`, and the cache in which the kernel finds one by its name.
 
-use exoscope_memory::{ReadError, VirtAddr};
+use exoscope_memory::{Architecture, ReadError, VirtAddr};
 use exoscope_types::Integer;
 
 use super::{Files, Place};
@@ -17,6 +17,8 @@ const GOLDEN_RATIO: u64 = 0x61c8_8646_80b5_83eb;
 const CACHE_LINE: u64 = 64;
 /// How many mounts may lie on one place.
 const MAX_STACKED: usize = 1024;
+/// A directory that is searched by its list may have this many names in memory.
+const MAX_CHILDREN: usize = 1 << 20;
 const MAX_DELETED_DIRECTORIES: usize = 32;
 
 /// A name in a directory.
@@ -59,7 +61,39 @@ impl DentryLayout {
     }
 }
 
-struct CacheLayout {
+/// The kernel's hash tables, or else its lists, which are slower and the same everywhere.
+enum CacheLayout {
+    Hashed(HashLayout),
+    Listed { children: u64, sibling: u64, is_chain: bool, mounts: u64, mount_sibling: u64 },
+}
+
+impl Layout for CacheLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let has_known_hashes =
+            kernel.architecture() == Architecture::X86_64 && !kernel.is_before((4, 16));
+        if let (true, Ok(tables)) = (has_known_hashes, HashLayout::resolve(kernel)) {
+            return Ok(Self::Hashed(tables));
+        }
+        // Linux 6.8 made the list a chain.
+        let chain = kernel.offset("dentry.d_children").ok().zip(kernel.offset("dentry.d_sib").ok());
+        let list = || {
+            Ok::<_, Missing>((
+                kernel.offset("dentry.d_subdirs")?,
+                kernel.offset("dentry.d_u.d_child").or_else(|_| kernel.offset("dentry.d_child"))?,
+            ))
+        };
+        let (children, sibling) = chain.map_or_else(list, Ok)?;
+        Ok(Self::Listed {
+            children,
+            sibling,
+            is_chain: chain.is_some(),
+            mounts: kernel.offset("mount.mnt_mounts")?,
+            mount_sibling: kernel.offset("mount.mnt_child")?,
+        })
+    }
+}
+
+struct HashLayout {
     dentries: VirtAddr,
     dentry_shift: VirtAddr,
     mounts: VirtAddr,
@@ -68,7 +102,7 @@ struct CacheLayout {
     mount_link: u64,
 }
 
-impl Layout for CacheLayout {
+impl Layout for HashLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let symbols = &kernel.symbols;
         Ok(Self {
@@ -89,7 +123,7 @@ struct ShrinkLayout {
 
 impl Layout for ShrinkLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
-        let index = kernel.types()?.enumerator("vm_event_item", "SLABS_SCANNED")?;
+        let index = kernel.types().enumerator("vm_event_item", "SLABS_SCANNED")?;
         let counter = kernel.member("vm_event_state.event")?.array()?.element(index)?;
         Ok(Self { scanned: kernel.symbols.require("vm_event_states")? + counter.offset() })
     }
@@ -136,7 +170,7 @@ impl NameCache<'_, '_, '_> {
     pub fn evictions(&self) -> Option<u64> {
         let (look, layout) = (self.look, self.look.kernel.layout::<ShrinkLayout>().ok()?);
         look.cpus().ok()?.iter().try_fold(0_u64, |sum, cpu| {
-            Some(sum.wrapping_add(look.space.word(layout.scanned + cpu.offset).ok()?))
+            Some(sum.wrapping_add(look.long(look.per_cpu(layout.scanned, *cpu)).ok()?))
         })
     }
 
@@ -190,38 +224,63 @@ impl NameCache<'_, '_, '_> {
         hash: u32,
     ) -> Result<Option<VirtAddr>, Damage> {
         let (look, files, layout) = (self.look, self.files, &self.files.layout.dentry);
-        let bucket = hash.unbounded_shr(look.space.word(self.layout.dentry_shift)?);
-        let head = look.follow(look.follow(self.layout.dentries)? + 8 * u64::from(bucket))?;
         let mut found = None;
-        look.each_chained(VirtAddr(head.0 & !LOCK), MAX_CHAIN, |node| {
+        let mut consider = |dentry| {
             files.allowance.spend(1)?;
-            let dentry = node - layout.link;
             if look.pointer(dentry, layout.parent)? == parent
                 && files.name(dentry)?.as_bytes() == name
                 && !look.pointer(dentry, layout.inode)?.is_null()
+                && !files.is_unhashed(dentry)?
             {
                 found = Some(dentry);
             }
-            Ok(look.follow(node)?)
-        })?;
+            Ok(())
+        };
+        match *self.layout {
+            CacheLayout::Hashed(ref tables) => {
+                let bucket = hash.unbounded_shr(look.space.word(tables.dentry_shift)?);
+                let head = look.follow(look.slot(look.follow(tables.dentries)?, bucket.into()))?;
+                look.each_chained(VirtAddr(head.0 & !LOCK), MAX_CHAIN, |node| {
+                    consider(node - layout.link).and_then(|()| Ok(look.follow(node)?))
+                })
+            }
+            CacheLayout::Listed { children, sibling, is_chain: true, .. } => {
+                look.each_hashed(parent + children, sibling, MAX_CHILDREN, consider)
+            }
+            CacheLayout::Listed { children, sibling, .. } => {
+                look.each_listed(parent + children, sibling, MAX_CHILDREN, consider)
+            }
+        }?;
         Ok(found)
     }
 
-    /// As `__lookup_mnt` has it.
     fn mounted_on(&self, place: Place) -> Result<Option<Place>, Damage> {
-        let (look, layout, files) = (self.look, self.layout, self.files);
-        let sum =
-            (place.mount + files.layout.mount.public).0 / CACHE_LINE + place.dentry.0 / CACHE_LINE;
-        let bucket = (sum + sum.unbounded_shr(look.space.word(layout.mount_shift)?))
-            & u64::from(look.space.word::<u32>(layout.mount_mask)?);
-        let (head, mut found) = (look.follow(layout.mounts)? + 8 * bucket, None);
-        look.each_hashed(head, layout.mount_link, MAX_CHAIN, |mount| {
+        let (look, files, mut found) = (self.look, self.files, None);
+        let consider = |mount| {
             files.allowance.spend(1)?;
             if files.mount_point(mount)? == place {
                 found = Some(files.mount_root(mount)?);
             }
             Ok(())
-        })?;
+        };
+        match *self.layout {
+            // As `__lookup_mnt` has it.
+            CacheLayout::Hashed(ref tables) => {
+                let sum = (place.mount + files.layout.mount.public).0 / CACHE_LINE
+                    + place.dentry.0 / CACHE_LINE;
+                let bucket = (sum + sum.unbounded_shr(look.space.word(tables.mount_shift)?))
+                    & u64::from(look.space.word::<u32>(tables.mount_mask)?);
+                look.each_hashed(
+                    look.slot(look.follow(tables.mounts)?, bucket),
+                    tables.mount_link,
+                    MAX_CHAIN,
+                    consider,
+                )
+            }
+            CacheLayout::Listed { mounts, mount_sibling, .. } => {
+                look.each_listed(place.mount + mounts, mount_sibling, MAX_CHILDREN, consider)
+            }
+        }?;
         Ok(found)
     }
 }

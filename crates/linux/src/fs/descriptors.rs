@@ -54,7 +54,7 @@ impl Files<'_, '_> {
         let (look, layout) = (self.look, &self.layout.descriptors);
         let slots = look.pointer(look.pointer(descriptors, layout.table)?, layout.slots)?;
         let [input, output, error] = [0, 1, 2].map(|number| {
-            let file = look.follow(slots + 8 * number)?;
+            let file = look.follow(look.slot(slots, number))?;
             (!file.is_null()).then(|| self.file(file)).transpose()
         });
         Ok([input?, output?, error?])
@@ -72,12 +72,13 @@ impl Files<'_, '_> {
             let [slots, open, close_on_exec] =
                 [layout.slots, layout.open, layout.close_on_exec].map(|at| look.pointer(table, at));
             let (slots, open, close_on_exec, mut outcome) = (slots?, open?, close_on_exec?, Ok(()));
-            for group in 0..len / 64 {
-                let open: u64 = look.space.word(open + 8 * group)?;
+            let bits = 8 * look.kernel.word();
+            for group in 0..len / bits {
+                let open = look.long(look.slot(open, group))?;
                 self.allowance.spend(1 + open.count_ones() as usize)?;
-                for bit in (0..64).filter(|bit| open >> bit & 1 != 0) {
-                    let number = 64 * group + bit;
-                    let file = look.follow(slots + 8 * number)?;
+                for bit in (0..bits).filter(|bit| open >> bit & 1 != 0) {
+                    let number = bits * group + bit;
+                    let file = look.follow(look.slot(slots, number))?;
                     // A number is taken before its file is opened.
                     if file.is_null() {
                         continue;
@@ -85,7 +86,7 @@ impl Files<'_, '_> {
                     if items.len() >= limit {
                         return Err(Damage::TooLong(limit));
                     }
-                    let closes = look.space.word::<u64>(close_on_exec + 8 * group)? >> bit & 1 != 0;
+                    let closes = look.long(look.slot(close_on_exec, group))? >> bit & 1 != 0;
                     let read = self.open_file(number as u32, file, closes);
                     outcome = outcome.and(read.map(|open| items.push(open)));
                 }

@@ -57,7 +57,7 @@ impl Layout for NamespaceLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         Ok(Self {
             of_task: kernel.integer("nsproxy.mnt_ns")?,
-            number: kernel.integer("mnt_namespace.ns.inum")?,
+            number: kernel.namespace_number("mnt_namespace")?,
             root: kernel.integer("mnt_namespace.root")?,
             version: kernel.integer("mnt_namespace.event")?,
             id: kernel.integer("mount.mnt_id")?,

@@ -1,9 +1,10 @@
 //! `struct address_space`: those pages of a file that are in memory.
 
-use exoscope_memory::{PAGE_SIZE, ReadError, VirtAddr};
+use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
 
 use super::Files;
+use crate::code::PageArray;
 use crate::kernel::Layout;
 use crate::xarray::XarrayLayout;
 use crate::{Content, Damage, Kernel, Missing};
@@ -23,13 +24,11 @@ struct CacheLayout {
     in_memory: Vec<VirtAddr>,
     of_inode: Integer,
     inode_size: u64,
-    page_size: u64,
     flags: Integer,
     is_filled: u64,
     owner: Integer,
     index: Integer,
-    page_array: VirtAddr,
-    direct_map: VirtAddr,
+    page_array: PageArray,
 }
 
 struct PinLayout {
@@ -44,7 +43,7 @@ impl Layout for PinLayout {
         let page = kernel.structure("page")?.size();
         let pins = |pages, path| kernel.integer(path).map(|count| (pages * page, count));
         Ok(Self {
-            is_large: 1 << (kernel.types()?.enumerator("pageflags", "PG_head")? % 64),
+            is_large: 1 << (kernel.types().enumerator("pageflags", "PG_head")? % 64),
             references: kernel.integer("page._refcount.counter")?,
             // It moved in Linux 5.18 and in 6.2.
             pins: pins(1, "page.compound_pincount.counter")
@@ -60,19 +59,19 @@ impl Layout for CacheLayout {
         let in_memory = ["shmem_aops", "ram_aops", "ramfs_aops"].map(|name| symbols.address(name));
         Ok(Self {
             xarray: XarrayLayout::resolve(kernel)?,
-            pages: kernel.offset("address_space.i_pages")?,
+            pages: kernel
+                .offset("address_space.page_tree")
+                .or_else(|_| kernel.offset("address_space.i_pages"))?,
             operations: kernel.integer("address_space.a_ops")?,
             in_memory: in_memory.into_iter().flatten().collect(),
             of_inode: kernel.integer("inode.i_mapping")?,
             inode_size: kernel.structure("inode")?.size(),
-            page_size: page.size().max(1),
             flags: page.integer("flags")?,
-            is_filled: 1 << (kernel.types()?.enumerator("pageflags", "PG_uptodate")? % 64),
+            is_filled: 1 << (kernel.types().enumerator("pageflags", "PG_uptodate")? % 64),
             owner: page.integer("mapping")?,
             // Linux 6.16 left the index to `struct folio`.
             index: page.integer("index").or_else(|_| kernel.integer("folio.index"))?,
-            page_array: symbols.require("vmemmap_base")?,
-            direct_map: symbols.require("page_offset_base")?,
+            page_array: PageArray::resolve(kernel)?,
         })
     }
 }
@@ -145,7 +144,8 @@ impl PageCache<'_, '_, '_> {
         into: &mut [u8],
         inspect: impl FnOnce(VirtAddr),
     ) -> Result<Content, Damage> {
-        let (look, layout, index) = (self.files.look, self.layout, offset / PAGE_SIZE);
+        let (look, layout, index) =
+            (self.files.look, self.layout, offset / self.files.look.kernel.page_size());
         self.files.allowance.spend(1)?;
         let entry = layout.xarray.load(look, contents + layout.pages, index)?;
         if entry & NO_PAGE != 0 {
@@ -159,10 +159,14 @@ impl PageCache<'_, '_, '_> {
         }
         inspect(folio);
         let within = index.wrapping_sub(look.integer(folio, layout.index)?);
-        let frame = (folio - look.follow(layout.page_array)?) / layout.page_size;
-        let start =
-            look.follow(layout.direct_map)? + frame.wrapping_add(within).wrapping_mul(PAGE_SIZE);
-        look.space.read(start + offset % PAGE_SIZE, into)?;
+        let (start, size) = (layout.page_array.frame(look, folio)?, look.kernel.page_size());
+        match look.read_frame(
+            start.wrapping_add(within.wrapping_mul(size)).wrapping_add(offset % size),
+            into,
+        ) {
+            Err(error) if look.is_cut_off(error) => return Ok(Content::Away),
+            outcome => outcome?,
+        }
         // Asked last, since the page may be given to another file while it is read.
         if look.pointer(folio, layout.owner)? != contents || within >= MAX_FOLIO_PAGES {
             return Err(Damage::BrokenLink { from: contents, to: folio });

@@ -45,11 +45,12 @@ pub(super) struct PseudoLayout {
 impl PseudoLayout {
     pub fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         // Linux 6.9 began to share a namespace's dentry, and left `d_fsdata` unused.
-        let to_operations: &[&str] = if kernel.member("ns_common.stashed")?.pointee().is_ok() {
-            &["dentry.d_inode", "inode.i_private", "ns_common.ops"]
-        } else {
-            &["dentry.d_fsdata"]
-        };
+        let to_operations: &[&str] =
+            if kernel.member("ns_common.stashed").is_ok_and(|stashed| stashed.pointee().is_ok()) {
+                &["dentry.d_inode", "inode.i_private", "ns_common.ops"]
+            } else {
+                &["dentry.d_fsdata"]
+            };
         let to_name = to_operations.iter().chain(&["proc_ns_operations.name"]);
         let find = |(name, kind)| Some((kernel.symbols.address(name)?, kind));
         Ok(Self {

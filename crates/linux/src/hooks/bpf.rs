@@ -66,7 +66,7 @@ struct ProgramLayout {
 
 impl Layout for ProgramLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
-        let (table, types) = (kernel.symbols.require("prog_idr")?, kernel.types()?);
+        let (table, types) = (kernel.symbols.require("prog_idr")?, kernel.types());
         let items = kernel.member("bpf_prog_array.items")?.array()?;
         Ok(Self {
             table,
@@ -100,7 +100,7 @@ struct LinkLayout {
 
 impl Layout for LinkLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
-        let (table, types) = (kernel.symbols.require("link_idr")?, kernel.types()?);
+        let (table, types) = (kernel.symbols.require("link_idr")?, kernel.types());
         Ok(Self {
             table,
             kind: kernel.integer("bpf_link.type")?,
@@ -162,12 +162,8 @@ impl Gatherer<'_, '_> {
         for (program, kind) in
             unplaced.map(|(&program, &(kind, _))| (program, kind)).collect::<Vec<_>>()
         {
-            let name = self
-                .look
-                .kernel
-                .types()?
-                .enumerator_name("bpf_prog_type", kind)
-                .unwrap_or_default();
+            let name =
+                self.look.kernel.types().enumerator_name("bpf_prog_type", kind).unwrap_or_default();
             let name = name.strip_prefix(b"BPF_PROG_TYPE_").unwrap_or(name).to_ascii_lowercase();
             self.add_program(HookSite::Named([b"type:", &name[..]].concat()[..].into()), program)?;
         }

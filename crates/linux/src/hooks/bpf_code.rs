@@ -52,7 +52,7 @@ impl Layout for TableLayout {
             maps: kernel.integer("bpf_prog_aux.used_maps")?,
             map_count: kernel.integer("bpf_prog_aux.used_map_cnt")?,
             map_kind: kernel.integer("bpf_array.map.map_type")?,
-            of_programs: kernel.types()?.enumerator("bpf_map_type", "BPF_MAP_TYPE_PROG_ARRAY")?,
+            of_programs: kernel.types().enumerator("bpf_map_type", "BPF_MAP_TYPE_PROG_ARRAY")?,
             entry_count: kernel.integer("bpf_array.map.max_entries")?,
             entries: kernel.offset("bpf_array.ptrs")?,
         })
@@ -76,7 +76,7 @@ impl Look<'_> {
         let layout = self.kernel.layout::<TableLayout>()?;
         let (details, mut tables) = (self.pointer(program, layout.details)?, Vec::new());
         let count = self.integer(details, layout.map_count)?.min(MAX_MAPS);
-        for map in self.pointers(self.pointer(details, layout.maps)?, count)? {
+        for map in self.filled(self.pointer(details, layout.maps)?, count)? {
             if self.integer(map, layout.map_kind)? == layout.of_programs {
                 tables.push(map);
             }
@@ -88,7 +88,7 @@ impl Look<'_> {
     pub fn tail_callees(&self, table: VirtAddr) -> Result<Vec<(VirtAddr, u32)>, Unreadable> {
         let layout = self.kernel.layout::<TableLayout>()?;
         let count = self.integer(table, layout.entry_count)?.min(MAX_TAIL_CALLS);
-        let mut callees = self.pointers(table + layout.entries, count)?;
+        let mut callees = self.filled(table + layout.entries, count)?;
         callees.sort_unstable();
         callees.dedup();
         let id = |callee| self.integer(self.pointer(callee, layout.details)?, layout.id);
@@ -96,10 +96,7 @@ impl Look<'_> {
     }
 
     /// Those of an array that are not null.
-    fn pointers(&self, array: VirtAddr, count: u64) -> Result<Vec<VirtAddr>, Unreadable> {
-        let mut words = vec![[0; 8]; count as usize];
-        self.space.read(array, words.as_flattened_mut())?;
-        let pointers = words.into_iter().map(|word| VirtAddr(u64::from_le_bytes(word)));
-        Ok(pointers.filter(|pointer| !pointer.is_null()).collect())
+    fn filled(&self, array: VirtAddr, count: u64) -> Result<Vec<VirtAddr>, Unreadable> {
+        Ok(self.pointers(array, count)?.into_iter().filter(|pointer| !pointer.is_null()).collect())
     }
 }

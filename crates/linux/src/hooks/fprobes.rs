@@ -60,7 +60,7 @@ impl Gatherer<'_, '_> {
         let (look, layout) = (self.look, self.look.kernel.layout::<TableLayout>()?);
         let (mut entries, mut left) = (Vec::new(), MAX_HOOKS as u64);
         for bucket in 0..BUCKETS {
-            look.each_hashed(layout.table + 8 * bucket, layout.link, MAX_HOOKS, |entry| {
+            look.each_hashed(look.slot(layout.table, bucket), layout.link, MAX_HOOKS, |entry| {
                 let count = look.integer(entry, layout.count)?;
                 left = left.checked_sub(count.max(1)).ok_or(Damage::TooLong(MAX_HOOKS))?;
                 entries.push((entry, count));

@@ -14,6 +14,8 @@ const MAX_NAME: usize = 128;
 struct TracepointLayout {
     table: VirtAddr,
     count: u64,
+    /// Before Linux 4.19 the table holds pointers, and not offsets.
+    has_pointers: bool,
     in_module: Option<(Integer, Integer)>,
     name: Integer,
     probes: Integer,
@@ -25,9 +27,13 @@ impl Layout for TracepointLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let table = kernel.symbols.require("__start___tracepoints_ptrs")?;
         let in_module = |member| kernel.integer(&format!("module.{member}")).ok();
+        let has_pointers =
+            kernel.member("module.tracepoints_ptrs").is_ok_and(|table| table.points_at_pointer());
         Ok(Self {
             table,
-            count: (kernel.symbols.require("__stop___tracepoints_ptrs")? - table) / 4,
+            has_pointers,
+            count: (kernel.symbols.require("__stop___tracepoints_ptrs")? - table)
+                / if has_pointers { kernel.word() } else { 4 },
             in_module: in_module("tracepoints_ptrs").zip(in_module("num_tracepoints")),
             name: kernel.integer("tracepoint.name")?,
             probes: kernel.integer("tracepoint.funcs")?,
@@ -72,6 +78,12 @@ impl Gatherer<'_, '_> {
         let mut left = MAX_TRACEPOINTS;
         for (table, count) in tables {
             left = left.checked_sub(count).ok_or(Damage::TooLong(MAX_TRACEPOINTS as usize))?;
+            if layout.has_pointers {
+                look.pointers(table, count)?
+                    .into_iter()
+                    .try_for_each(|tracepoint| self.tracepoint(layout, tracepoint))?;
+                continue;
+            }
             let mut offsets = vec![[0; 4]; count as usize];
             look.space.read(table, offsets.as_flattened_mut())?;
             for (index, offset) in (0..).zip(offsets) {
@@ -117,9 +129,11 @@ impl Gatherer<'_, '_> {
             Ok(())
         });
         for (event, programs) in events {
-            // It holds a name, or a tracepoint, which starts with a pointer to one. No name has 0xff.
+            // It holds a name, or a tracepoint, which starts with a pointer to one.
             let name = look.pointer(event, layout.name)?;
-            let behind = look.follow(name).ok().filter(|pointer| pointer.0 >> 56 == 0xff);
+            let behind = look.follow(name).ok().filter(|&pointer| {
+                look.kernel.is_high(pointer) && look.space.translate(pointer).is_ok()
+            });
             let site = self.name_at(behind.unwrap_or(name))?;
             for program in self.program_array(programs)? {
                 if self.programs.is_for_events(program) {

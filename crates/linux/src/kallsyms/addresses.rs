@@ -1,4 +1,4 @@
-//! `kallsyms_offsets` and `kallsyms_relative_base`.
+//! `kallsyms_offsets` and `kallsyms_relative_base`, or `kallsyms_addresses`.
 
 use exoscope_memory::{Buffer, VirtAddr};
 
@@ -10,6 +10,7 @@ const MAX_IMAGE: u64 = 1 << 30;
 pub(super) struct Addresses {
     pub offsets: Buffer,
     encoding: Encoding,
+    count: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -21,6 +22,8 @@ enum Encoding {
     Relative { base: VirtAddr },
     /// From 7.0, each is measured from its own slot.
     FromSlot { table: VirtAddr },
+    /// Before 4.6, each is a whole address. With 32 bits, that is an offset from zero.
+    Wide,
 }
 
 impl Addresses {
@@ -30,10 +33,12 @@ impl Addresses {
         count: usize,
         count_address: VirtAddr,
         after_tokens: VirtAddr,
+        word: u64,
     ) -> Option<Self> {
         let len = 4 * count as u64;
-        let with_base = |table: VirtAddr| {
-            let base = VirtAddr(u64::from_le_bytes(read_array(read, align_up(table + len, 8))));
+        let with_base = |table: VirtAddr, alignment| {
+            let base = u64::from_le_bytes(read_array(read, align_up(table + len, alignment)));
+            let base = VirtAddr(base & u64::MAX >> (64 - 8 * word));
             let counts_down = i32::from_le_bytes(read_array(read, table + (len - 4))) < 0;
             let encoding = if counts_down {
                 Encoding::AbsolutePerCpu { base }
@@ -42,16 +47,27 @@ impl Addresses {
             };
             (count_address - base < MAX_IMAGE).then_some((table, encoding))
         };
+        let before_base = |alignment| {
+            with_base(count_address - alignment - len.next_multiple_of(alignment), alignment)
+        };
+        let whole =
+            if word == 8 { Encoding::Wide } else { Encoding::Relative { base: VirtAddr(0) } };
+        let without_base =
+            |alignment| (count_address - (word * count as u64).next_multiple_of(alignment), whole);
         let places = [
             // Linux 6.4 moved them from before the count to behind the tokens.
-            with_base(count_address - 8 - len.next_multiple_of(8)),
-            with_base(align_up(after_tokens, 8)),
+            before_base(word),
+            with_base(align_up(after_tokens, word), word),
             Some((after_tokens, Encoding::FromSlot { table: after_tokens })),
+            before_base(256),
+            Some(without_base(word)),
+            Some(without_base(256)),
         ];
         places.into_iter().flatten().find_map(|(table, encoding)| {
-            let mut offsets = Buffer::new(len as usize);
+            let mut offsets =
+                Buffer::new(if let Encoding::Wide = encoding { 8 * count } else { 4 * count });
             read(table, &mut offsets);
-            let found = Self { offsets, encoding };
+            let found = Self { offsets, encoding, count };
             let surrounds_table = found.get(0) < count_address
                 && found.get(count - 1).0.abs_diff(count_address.0) < MAX_IMAGE;
             (surrounds_table && (0..count).map(|index| found.get(index)).is_sorted())
@@ -61,18 +77,19 @@ impl Addresses {
 
     #[inline]
     pub fn get(&self, index: usize) -> VirtAddr {
-        let offset = i32::from_le_bytes(self.offsets.as_chunks().0[index]);
+        let offset = || i32::from_le_bytes(self.offsets.as_chunks().0[index]);
         match self.encoding {
-            Encoding::AbsolutePerCpu { .. } if offset >= 0 => VirtAddr(offset as u64),
-            Encoding::AbsolutePerCpu { base } => base + !offset as u64,
-            Encoding::Relative { base } => base + u64::from(offset as u32),
-            Encoding::FromSlot { table } => table + 4 * index as u64 + i64::from(offset) as u64,
+            Encoding::AbsolutePerCpu { .. } if offset() >= 0 => VirtAddr(offset() as u64),
+            Encoding::AbsolutePerCpu { base } => base + !offset() as u64,
+            Encoding::Relative { base } => base + u64::from(offset() as u32),
+            Encoding::FromSlot { table } => table + 4 * index as u64 + i64::from(offset()) as u64,
+            Encoding::Wide => VirtAddr(u64::from_le_bytes(self.offsets.as_chunks().0[index])),
         }
     }
 
     /// How many symbols lie below an address.
     pub fn count_below(&self, address: VirtAddr) -> usize {
-        let (mut low, mut high) = (0, self.offsets.len() / 4);
+        let (mut low, mut high) = (0, self.count);
         while low < high {
             let middle = low.midpoint(high);
             if self.get(middle) < address { low = middle + 1 } else { high = middle }

@@ -37,15 +37,20 @@ struct Arrangement {
     sequence_size: u64,
 }
 
-const ARRANGEMENTS: [Arrangement; 4] = [
+const ARRANGEMENTS: [Arrangement; 7] = [
     // From 4.20 to 6.1, and from 6.4 to 6.19.
     Arrangement { alignment: 8, marker_size: 4, sequence_size: 0 },
     // 6.2, 6.3 and stable 6.1 have `kallsyms_seqs_of_names` here.
     Arrangement { alignment: 8, marker_size: 4, sequence_size: 3 },
-    // From 7.0.
+    // From 7.0, and with 32 bits.
     Arrangement { alignment: 4, marker_size: 4, sequence_size: 0 },
     // Before 4.20.
     Arrangement { alignment: 8, marker_size: 8, sequence_size: 0 },
+    // With 32 bits, where the sequence is.
+    Arrangement { alignment: 4, marker_size: 4, sequence_size: 3 },
+    // Old kernels ask for `.align 8`, which on arm64 counts bits.
+    Arrangement { alignment: 256, marker_size: 4, sequence_size: 0 },
+    Arrangement { alignment: 256, marker_size: 8, sequence_size: 0 },
 ];
 
 /// Where the tables would be if some word were the count.
@@ -154,7 +159,7 @@ impl Guess {
         let last_names = (self.count - last * NAMES_PER_MARKER) as u64;
         self.marker(read, 0) == 0
             && (self.markers - self.names).checked_sub(self.marker(read, last)).is_some_and(
-                |left| (2 * last_names..=last_names * (MAX_NAME as u64 + 2) + 8).contains(&left),
+                |left| (2 * last_names..=last_names * (MAX_NAME as u64 + 2) + 256).contains(&left),
             )
             && self.first_names_fit(read)
     }

@@ -100,7 +100,7 @@ fn decode(image: &[u8]) -> Option<Symbols> {
         let len = from.len().min(into.len());
         into[..len].copy_from_slice(&from[..len]);
     };
-    Symbols::find(&read, &[VirtAddr(RODATA)..VirtAddr(RODATA + image.len() as u64)])
+    Symbols::find(&read, &[VirtAddr(RODATA)..VirtAddr(RODATA + image.len() as u64)], 8)
 }
 
 #[test]

@@ -38,12 +38,12 @@ impl Tokens {
     /// Takes `digits` for the token `0`, and accepts the table if its index agrees throughout.
     fn around(read: Reader<'_>, digits: VirtAddr) -> Option<Self> {
         let origin = digits - MAX_TABLE as u64;
-        let mut window = [0; 2 * MAX_TABLE + 8 + INDEX_BYTES];
+        let mut window = [0; 2 * MAX_TABLE + 256 + INDEX_BYTES];
         read(origin, &mut window);
         let last_nul = memchr::memchr_iter(0, &window[MAX_TABLE..]).nth(255 - usize::from(b'0'))?;
         let table_end = digits + (last_nul as u64 + 1);
-        // Linux 7.0 aligns the tables to 4 bytes, not 8.
-        [8, 4].into_iter().find_map(|alignment| {
+        // The tables are aligned as `names` says.
+        [8, 4, 256].into_iter().find_map(|alignment| {
             let index_start = align_up(table_end, alignment);
             let index =
                 window.get((index_start - origin) as usize..)?.get(..INDEX_BYTES)?.as_chunks().0;

@@ -2,16 +2,23 @@
 
 use std::ops::Range;
 
-use exoscope_memory::x86_64::{Mapping, PageTables};
 use exoscope_memory::{
-    AddressSpace, PAGE_SIZE, PhysAddr, PhysicalMemory, ReadError, ReadPlan, Source, View, VirtAddr,
+    AddressSpace, Architecture, CHUNK_SIZE, Mapping, PAGE_SIZE, PageTables, PhysAddr,
+    PhysicalMemory, ReadError, ReadPlan, Source, View, VirtAddr,
 };
 
+use crate::infer::Evidence;
 use crate::{AttachError, FoundBy, Kernel, Symbols};
 
-/// Linux maps its image in this gigabyte, and nothing else.
+/// On x86-64, Linux maps its image in this gigabyte, and nothing else.
 pub(crate) const IMAGE: Range<VirtAddr> =
     VirtAddr(0xffff_ffff_8000_0000)..VirtAddr(0xffff_ffff_c000_0000);
+/// With 32 bits, the kernel starts at 1 GiB or above. Its image lies among the RAM that it maps there.
+const NARROW_IMAGE: Range<VirtAddr> = VirtAddr(1 << 30)..VirtAddr(0xff00_0000);
+/// On arm64 the image can be anywhere, and none reaches further than this from any part of it.
+const IMAGE_REACH: u64 = 128 << 20;
+/// Its top-level table, by its names since Linux 4.13, before that, and on other processors.
+const TOP_TABLES: [&str; 3] = ["init_top_pgt", "init_level4_pgt", "swapper_pg_dir"];
 /// How much of that one attach may search, for all its candidates together. A kernel has 60 MiB.
 const MAX_SEARCHED: u64 = 2 << 30;
 /// Half of it is kept for layouts that have searched no more than this. Under a wrong layout any
@@ -20,6 +27,41 @@ const LAYOUT_SHARE: u64 = 128 << 20;
 /// Each kernel that is kept holds its symbols and types.
 const MAX_KERNELS: usize = 8;
 const MAX_CANDIDATES: usize = 4096;
+
+/// Page tables, and the addresses among which they may map a kernel's image.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Candidate {
+    pub tables: PageTables,
+    pub area: Range<VirtAddr>,
+}
+
+impl Candidate {
+    /// Tables of x86's.
+    pub fn new(tables: PageTables) -> Self {
+        let is_narrow = tables.paging.architecture() == Architecture::X86;
+        Self { tables, area: if is_narrow { NARROW_IMAGE } else { IMAGE } }
+    }
+
+    /// Any tables, with an address in the image.
+    pub fn around(tables: PageTables, at: VirtAddr) -> Self {
+        if tables.paging.architecture() != Architecture::Arm64 {
+            return Self::new(tables);
+        }
+        let middle = at - at.0 % CHUNK_SIZE;
+        Self { tables, area: middle - IMAGE_REACH..middle + IMAGE_REACH }
+    }
+
+    /// What they map there for the kernel alone.
+    pub fn mappings(&self, memory: &dyn PhysicalMemory) -> Vec<Mapping> {
+        let mut mappings =
+            self.tables.mappings(&View::new(memory, &mut ReadPlan::default()), self.area.clone());
+        // Under Xen, a PV kernel runs in user mode.
+        mappings.retain(|mapping| {
+            !mapping.user || self.tables.paging.architecture() == Architecture::X86_64
+        });
+        mappings
+    }
+}
 
 /// Gathers the distinct kernels that candidate page tables lead to.
 pub(super) struct Finder<'a> {
@@ -47,7 +89,7 @@ impl<'a> Finder<'a> {
     pub fn try_each(
         &mut self,
         found_by: FoundBy,
-        mut candidates: impl FnMut(&dyn PhysicalMemory) -> Vec<PageTables>,
+        mut candidates: impl FnMut(&dyn PhysicalMemory) -> Vec<Candidate>,
     ) {
         for (ram_layout, memory) in self.source.layouts.iter().map(Box::as_ref).enumerate() {
             if self
@@ -57,15 +99,15 @@ impl<'a> Finder<'a> {
             {
                 continue;
             }
-            for tables in candidates(memory) {
+            for candidate in candidates(memory) {
                 self.candidates += 1;
                 if self.found.len() >= MAX_KERNELS || self.candidates > MAX_CANDIDATES {
                     return;
                 }
-                if self.found.iter().any(|kernel| maps(memory, tables, kernel)) {
+                if self.found.iter().any(|kernel| maps(memory, candidate.tables, kernel)) {
                     continue;
                 }
-                match self.examine(ram_layout, tables) {
+                match self.examine(ram_layout, candidate) {
                     Ok(mut kernel) => {
                         (kernel.found_by, kernel.ram_layout) = (found_by, ram_layout);
                         self.found.push(kernel);
@@ -76,7 +118,8 @@ impl<'a> Finder<'a> {
                     }
                     // Under a wrong layout, anything can seem cut off.
                     Err(AttachError::CutOff(_))
-                        if ram_layout > 0 || found_by != FoundBy::Trampoline => {}
+                        if ram_layout > 0
+                            || !matches!(found_by, FoundBy::Trampoline | FoundBy::Note) => {}
                     Err(failure) if self.failure == AttachError::NoKernel => self.failure = failure,
                     Err(_) => {}
                 }
@@ -95,14 +138,14 @@ impl<'a> Finder<'a> {
         is_allowed
     }
 
-    fn examine(&mut self, ram_layout: usize, tables: PageTables) -> Result<Kernel, AttachError> {
-        let memory = &*self.source.layouts[ram_layout];
+    fn examine(&mut self, ram_layout: usize, candidate: Candidate) -> Result<Kernel, AttachError> {
+        let (memory, tables) = (&*self.source.layouts[ram_layout], candidate.tables);
         let mut plan = ReadPlan::default();
         let space = AddressSpace::new(View::new(memory, &mut plan), tables);
-        if let Err(ReadError::Absent(at)) = space.translate(IMAGE.start) {
+        if let Err(ReadError::Absent(at)) = space.translate(candidate.area.start) {
             return Err(AttachError::CutOff(at));
         }
-        let mappings = tables.mappings(space.view(), IMAGE);
+        let mappings = candidate.mappings(memory);
         if mappings.is_empty() {
             return Err(AttachError::NoKernel);
         }
@@ -115,13 +158,20 @@ impl<'a> Finder<'a> {
         ));
         if ranges.is_empty() {
             ranges = join(mappings.iter());
+            // With 32 bits, that is all low memory. Such a kernel does not move from its start.
+            ranges
+                .iter_mut()
+                .for_each(|range| range.end = range.end.min(range.start + LAYOUT_SHARE));
         }
         ranges.retain(|range| self.spend(ram_layout, range.end - range.start));
-        let symbols = Symbols::find(&|at, into| read_or_zero(&space, at, into), &ranges)
+        let word = tables.paging.architecture().pointer_size();
+        let symbols = Symbols::find(&|at, into| read_or_zero(&space, at, into), &ranges, word)
             .ok_or(AttachError::NoSymbols)?;
 
         // A process's tables die with it, so move to the kernel's own, which must map themselves.
-        let top_table = symbols.address("init_top_pgt").ok_or(AttachError::NoDataSymbols)?;
+        let top_table = (TOP_TABLES.iter().find_map(|name| symbols.address(name)))
+            .or_else(|| Evidence::new(&space, tables, &symbols).top_table())
+            .ok_or(AttachError::NoDataSymbols)?;
         let own = PageTables {
             root: space.translate(top_table).map_err(|_| AttachError::NoKernel)?,
             ..tables
@@ -129,18 +179,14 @@ impl<'a> Finder<'a> {
         if translate(memory, own, top_table) != Ok(own.root) {
             return Err(AttachError::NoDataSymbols);
         }
-        Ok(Kernel::load(memory, own, top_table, symbols))
+        Ok(Kernel::load(memory, own, top_table, candidate.area, symbols))
     }
 }
 
 /// Whether these tables map this kernel.
 pub(super) fn maps(memory: &dyn PhysicalMemory, tables: PageTables, kernel: &Kernel) -> bool {
-    translate(memory, tables, kernel.top_table) == Ok(kernel.page_tables.root)
-}
-
-/// What these tables map where a kernel would be.
-pub(super) fn mappings(memory: &dyn PhysicalMemory, tables: PageTables) -> Vec<Mapping> {
-    tables.mappings(&View::new(memory, &mut ReadPlan::default()), IMAGE)
+    tables.paging.architecture() == kernel.architecture()
+        && translate(memory, tables, kernel.top_table) == Ok(kernel.page_tables.root)
 }
 
 pub(super) fn translate(
@@ -151,7 +197,7 @@ pub(super) fn translate(
     AddressSpace::new(View::new(memory, &mut ReadPlan::default()), tables).translate(at)
 }
 
-fn join<'a>(mappings: impl Iterator<Item = &'a Mapping>) -> Vec<Range<VirtAddr>> {
+pub(crate) fn join<'a>(mappings: impl Iterator<Item = &'a Mapping>) -> Vec<Range<VirtAddr>> {
     let mut ranges: Vec<Range<VirtAddr>> = Vec::new();
     for mapping in mappings {
         match ranges.last_mut() {
@@ -162,7 +208,7 @@ fn join<'a>(mappings: impl Iterator<Item = &'a Mapping>) -> Vec<Range<VirtAddr>>
     ranges
 }
 
-fn read_or_zero(space: &AddressSpace<'_>, mut at: VirtAddr, mut into: &mut [u8]) {
+pub(crate) fn read_or_zero(space: &AddressSpace<'_>, mut at: VirtAddr, mut into: &mut [u8]) {
     if space.read(at, into).is_ok() {
         return;
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use exoscope_memory::x86_64::Vcpu;
 use exoscope_memory::{PhysAddr, ReadPlan, Run, Source};
 
-use super::{Trampoline, image, physical_word, read_trampoline, register_tables};
+use super::{Search, Trampoline, attach, image, physical_word, read_trampoline, register_tables};
 use crate::{FoundBy, Kernel};
 
 /// Even an idle guest's clock nearly always ticks within this time.
@@ -33,12 +33,20 @@ pub fn is_superseded(source: &Source, kernel: &Kernel, vcpus: Option<Vec<Vcpu>>)
     let memory = kernel.memory(source);
     match vcpus {
         Some(vcpus) => {
-            !register_tables(&vcpus).iter().any(|&tables| image::maps(memory, tables, kernel))
+            !register_tables(memory, &vcpus).any(|tables| image::maps(memory, tables, kernel))
         }
         // The registers have overruled that page table once already.
         None if kernel.found_by == FoundBy::Registers && kernel.anchor.is_none() => false,
         None => matches!(read_trampoline(memory, kernel), Trampoline::Disagrees),
     }
+}
+
+/// Whether another kernel runs in the same memory. This takes as long as an attach, and is for those
+/// that leave no trace of a new boot in any fixed place.
+pub fn has_successor(source: &Source, kernel: &Kernel) -> bool {
+    kernel.found_by == FoundBy::Probe
+        && attach(source, Search::Quick)
+            .is_ok_and(|other| other.boot_identity() != kernel.boot_identity())
 }
 
 /// When the BIOS last ran. It sets this clock at each reset, and Linux leaves that page alone. UEFI

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use exoscope_memory::{PAGE_SIZE, PhysicalMemory, ReadError, ReadPlan, Source, VirtAddr};
+use exoscope_memory::{Architecture, PhysicalMemory, ReadError, ReadPlan, Source};
 
-use super::image;
-use crate::{Kernel, Look, Missing, Unreadable};
+use super::image::{self, Candidate};
+use crate::{Kernel, Look, Unreadable};
 
-const E820_RAM: u64 = 1;
+const E820_RAM: u32 = 1;
 /// Sources differ in what they keep of the first MiB.
 const FIRST_MIB: u64 = 1 << 20;
 const MAX_E820_ENTRIES: u64 = 4096;
@@ -32,10 +32,8 @@ pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
     // Some of the tables that map the kernel may lie where its first layout is wrong.
     let mut typed_in = kernel.memory(source);
     for memory in source.layouts.iter().map(Box::as_ref) {
-        if kernel.types().is_err_and(|missing| missing != Missing::Btf)
-            && maps_anew(kernel, typed_in, memory)
-        {
-            kernel.load_types(memory);
+        if kernel.knowledge.btf_fault.is_some() && maps_anew(kernel, typed_in, memory) {
+            kernel.relearn(memory);
             typed_in = memory;
         }
     }
@@ -59,11 +57,12 @@ pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
     });
     let (mut best, mut best_score) = (fitting.first().copied(), 0);
     for &(index, fit) in fitting.iter().filter(|_| fitting.len() > 1) {
-        let score = || {
-            kernel
-                .look_in(&*source.layouts[index], &mut ReadPlan::default(), agreement)
-                .unwrap_or(0)
-        };
+        let memory = &*source.layouts[index];
+        if rests_on_heap(kernel) && !std::ptr::addr_eq(typed_in, memory) {
+            kernel.relearn(memory);
+            typed_in = memory;
+        }
+        let score = || kernel.look_in(memory, &mut ReadPlan::default(), agreement).unwrap_or(0);
         let score = (1..WALK_TRIES)
             .fold(score(), |best, _| if best == usize::MAX { best } else { best.max(score()) });
         if score > best_score {
@@ -76,17 +75,25 @@ pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
     if let Some((index, Fit::Measured { missing, .. } | Fit::Guessed { missing })) = best {
         (kernel.ram_layout, kernel.missing_ram) = (index, missing);
     }
-    if maps_anew(kernel, typed_in, kernel.memory(source)) {
-        kernel.load_types(kernel.memory(source));
+    let memory = kernel.memory(source);
+    if maps_anew(kernel, typed_in, memory)
+        || rests_on_heap(kernel) && !std::ptr::addr_eq(typed_in, memory)
+    {
+        kernel.relearn(memory);
     }
+}
+
+/// What is inferred has been checked against structures that may lie anywhere in RAM.
+fn rests_on_heap(kernel: &Kernel) -> bool {
+    kernel.ensure_described().is_err()
 }
 
 /// Whether the kernel is in `other` too, with an image that is mapped otherwise than in `first`.
 fn maps_anew(kernel: &Kernel, first: &dyn PhysicalMemory, other: &dyn PhysicalMemory) -> bool {
-    let tables = kernel.page_tables;
+    let own = Candidate { tables: kernel.page_tables, area: kernel.area.clone() };
     !std::ptr::addr_eq(first, other)
-        && image::maps(other, tables, kernel)
-        && image::mappings(first, tables) != image::mappings(other, tables)
+        && image::maps(other, own.tables, kernel)
+        && own.mappings(first) != own.mappings(other)
 }
 
 fn fit_to_map(memory: &dyn PhysicalMemory, ram: &[Range<u64>], end_of_frames: u64) -> Fit {
@@ -107,35 +114,38 @@ fn fit_to_map(memory: &dyn PhysicalMemory, ram: &[Range<u64>], end_of_frames: u6
 
 /// How much a layout lacks at the least, if it ends before the place that the map is read through.
 fn cut_before_map(look: &Look<'_>, memory: &dyn PhysicalMemory, error: Unreadable) -> Option<u64> {
-    let (Unreadable::Memory(ReadError::Absent(at))
-    | Unreadable::Missing(Missing::ReadableBtf(ReadError::Absent(at)))) = error
-    else {
-        return None;
-    };
+    let Unreadable::Memory(ReadError::Absent(at)) = error else { return None };
     let end = memory.ranges().last()?.end.0;
     // The number of the last frame is in the kernel's image, which the cut may have spared.
     at.0.checked_sub(end).map(|beyond| (beyond + 1).max(end_of_frames(look).saturating_sub(end)))
 }
 
 fn end_of_frames(look: &Look<'_>) -> u64 {
-    let frames = look.kernel.symbols.address("max_pfn").and_then(|at| look.space.word(at).ok());
-    frames.map_or(0, |frames: u64| frames.saturating_mul(PAGE_SIZE))
+    let frames = look.kernel.symbols.address("max_pfn").and_then(|at| look.long(at).ok());
+    frames.map_or(0, |frames| frames.saturating_mul(look.kernel.page_size()))
 }
 
+/// The map is a count and then entries of the boot protocol's, which no release can change.
 fn firmware_ram(look: &Look<'_>) -> Result<Vec<Range<u64>>, Unreadable> {
-    let kernel = look.kernel;
-    let table = VirtAddr(look.space.word(kernel.symbols.require("e820_table_firmware")?)?);
-    let count = look.integer(table, kernel.integer("e820_table.nr_entries")?)?;
-    let entries = kernel.member("e820_table.entries")?.array().map_err(Missing::from)?;
-    let first = entries.element(0).map_err(Missing::from)?;
-    let mut ram = Vec::new();
-    for index in 0..if count <= MAX_E820_ENTRIES { count } else { 0 } {
-        let read = |name| -> Result<u64, Unreadable> {
-            let member = first.require(name).and_then(|member| member.integer());
-            Ok(look.integer(table + index * entries.stride, member.map_err(Missing::from)?)?)
-        };
-        if read("type")? == E820_RAM {
-            ram.push(read("addr")?.max(FIRST_MIB)..read("addr")?.saturating_add(read("size")?));
+    let symbols = &look.kernel.symbols;
+    if look.kernel.architecture() == Architecture::Arm64 {
+        // RAM is in one piece there, and its end is all that the kernel's image knows.
+        let end = end_of_frames(look);
+        return Ok(Vec::from_iter((end > 0).then(|| look.kernel.page_tables.root.0..end)));
+    }
+    // It was no pointer before Linux 4.9, and had another name before 4.12.
+    let mut names = ["e820_table_firmware", "e820_table", "e820_saved"].into_iter();
+    let place =
+        names.find_map(|name| symbols.address(name)).map_or_else(|| symbols.require("e820"), Ok)?;
+    let table =
+        Some(look.follow(place)?).filter(|&table| look.kernel.is_high(table)).unwrap_or(place);
+    let (count, mut ram) = (u64::from(look.space.word::<u32>(table)?), Vec::new());
+    for entry in
+        (0..if count <= MAX_E820_ENTRIES { count } else { 0 }).map(|index| table + 4 + 20 * index)
+    {
+        let (start, size): (u64, u64) = (look.space.word(entry)?, look.space.word(entry + 8)?);
+        if look.space.word(entry + 16) == Ok(E820_RAM) {
+            ram.push(start.max(FIRST_MIB)..start.saturating_add(size));
         }
     }
     Ok(ram)
@@ -143,7 +153,7 @@ fn firmware_ram(look: &Look<'_>) -> Result<Vec<Range<u64>>, Unreadable> {
 
 /// How many tasks can be reached, or `usize::MAX` if all can and every NUMA node is in its place.
 fn agreement(look: &Look<'_>) -> usize {
-    let Ok(tasks) = look.tasks() else { return usize::MAX };
+    let Ok(tasks) = look.tasks() else { return 0 };
     let walk = tasks.list();
     if walk.damage.is_none() && look.nodes_agree() != Some(false) {
         usize::MAX

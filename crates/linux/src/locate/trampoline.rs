@@ -1,15 +1,14 @@
-//! The top-level page table that each boot puts in the first MiB, for starting other CPUs.
+//! The top-level page table that each boot of x86-64 puts in the first MiB, for starting other CPUs.
 //!
 //! Its last entry is the kernel's own. No user program can write there.
 
-use exoscope_memory::x86_64::{Levels, PageTables};
-use exoscope_memory::{PAGE_SIZE, PhysAddr, PhysicalMemory};
+use exoscope_memory::{PAGE_SIZE, PageTables, Paging, PhysAddr, PhysicalMemory};
 
 use super::physical_word;
 
 pub(super) const LAST_ENTRY: u64 = 511 * 8;
 /// Video memory and firmware follow.
-const LOW_RAM_END: u64 = 0xa_0000;
+pub(super) const LOW_RAM_END: u64 = 0xa_0000;
 /// The entry is present, writable, accessed and not large, and has no bits above the address.
 const FLAG_MASK: u64 = 0x7ff0_0000_0000_0fbb;
 const FLAGS: u64 = 0x23;
@@ -31,5 +30,5 @@ pub(super) fn still_hold(memory: &dyn PhysicalMemory, pages: &[(PhysAddr, u64)])
 
 /// Nothing in the table says how deep it is.
 pub(super) fn tables(root: PhysAddr) -> impl Iterator<Item = PageTables> {
-    [Levels::Four, Levels::Five].into_iter().map(move |levels| PageTables { root, levels })
+    [false, true].into_iter().map(move |five| PageTables { root, paging: Paging::x86_64(five) })
 }

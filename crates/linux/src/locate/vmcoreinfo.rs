@@ -2,40 +2,80 @@
 
 use std::collections::HashSet;
 
-use exoscope_memory::x86_64::{Levels, PageTables};
-use exoscope_memory::{PAGE_SIZE, PhysAddr, PhysicalMemory, VirtAddr};
+use exoscope_memory::{PAGE_SIZE, PageTables, Paging, PhysAddr, PhysicalMemory, VirtAddr};
 
-use super::image::{IMAGE, translate};
+use super::image::{Candidate, IMAGE, translate};
+use super::narrow::KERNEL_BASES;
+use super::probe::FORMATS;
 
-const FIRST_KEY: &[u8] = b"OSRELEASE=";
+pub(crate) const FIRST_KEY: &[u8] = b"OSRELEASE=";
 const SCAN_STEP: u64 = 256 << 10;
 /// A program can fill RAM with notes. Each that differs costs a few reads for each layout.
 const MAX_NOTES: usize = 1 << 16;
 
 /// What a note says of its kernel's page tables.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Note {
     top_table: VirtAddr,
-    tables: PageTables,
+    placement: Placement,
+}
+
+/// How the physical address of the top table follows from its symbol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Placement {
+    X86_64 { base: u64, has_five_levels: bool },
+    X86 { has_pae: bool },
+    Arm64 { offset: u64 },
 }
 
 impl Note {
-    fn parse(text: &str) -> Option<Self> {
-        let top_table = VirtAddr(hex(text, "SYMBOL(init_top_pgt)")?);
-        let base: i64 = value(text, "NUMBER(phys_base)")?.parse().ok()?;
-        let levels = if value(text, "NUMBER(pgtable_l5_enabled)") == Some("1") {
-            Levels::Five
+    pub fn parse(text: &str) -> Option<Self> {
+        let symbols = ["SYMBOL(init_top_pgt)", "SYMBOL(init_level4_pgt)", "SYMBOL(swapper_pg_dir)"];
+        let top_table = VirtAddr(symbols.iter().find_map(|name| hex(text, name))?);
+        let placement = if let Some(offset) = value(text, "NUMBER(kimage_voffset)") {
+            Placement::Arm64 { offset: u64::from_str_radix(offset.strip_prefix("0x")?, 16).ok()? }
+        } else if let Some(base) = value(text, "NUMBER(phys_base)") {
+            let has_five_levels = value(text, "NUMBER(pgtable_l5_enabled)") == Some("1");
+            Placement::X86_64 { base: base.parse::<i64>().ok()? as u64, has_five_levels }
         } else {
-            Levels::Four
+            (top_table.0 >> 32 == 0)
+                .then(|| Placement::X86 { has_pae: value(text, "CONFIG_X86_PAE").is_some() })?
         };
-        let root = PhysAddr(top_table - IMAGE.start) + base as u64;
-        Some(Self { top_table, tables: PageTables { root, levels } })
+        Some(Self { top_table, placement })
+    }
+
+    /// The tables that it may mean.
+    fn tables(self) -> Vec<PageTables> {
+        let tables = |root, paging| PageTables { root: PhysAddr(root), paging };
+        let at = self.top_table.0;
+        match self.placement {
+            Placement::X86_64 { base, has_five_levels } => {
+                vec![tables(
+                    (self.top_table - IMAGE.start).wrapping_add(base),
+                    Paging::x86_64(has_five_levels),
+                )]
+            }
+            Placement::X86 { has_pae } => {
+                let paging = if has_pae { Paging::X86_PAE } else { Paging::X86 };
+                KERNEL_BASES
+                    .iter()
+                    .filter_map(|&base| Some(tables(at.checked_sub(base)?, paging)))
+                    .collect()
+            }
+            Placement::Arm64 { offset } => {
+                FORMATS.map(|paging| tables(at.wrapping_sub(offset), paging)).into()
+            }
+        }
     }
 
     /// The tables, if they map themselves where the note says.
-    pub fn tables(self, memory: &dyn PhysicalMemory) -> Option<PageTables> {
-        (translate(memory, self.tables, self.top_table) == Ok(self.tables.root))
-            .then_some(self.tables)
+    pub fn candidate(self, memory: &dyn PhysicalMemory) -> Option<Candidate> {
+        let maps_itself =
+            |tables: &PageTables| translate(memory, *tables, self.top_table) == Ok(tables.root);
+        self.tables()
+            .into_iter()
+            .find(maps_itself)
+            .map(|tables| Candidate::around(tables, self.top_table))
     }
 }
 
@@ -55,7 +95,7 @@ pub(super) fn scan(memory: &dyn PhysicalMemory) -> Vec<Note> {
         }
     }
     let mut notes: Vec<Note> = notes.into_iter().collect();
-    notes.sort_by_key(|note| note.tables.root);
+    notes.sort();
     notes
 }
 
@@ -63,7 +103,7 @@ pub(crate) fn hex(text: &str, key: &str) -> Option<u64> {
     u64::from_str_radix(value(text, key)?, 16).ok()
 }
 
-fn value<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+pub(crate) fn value<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='))
 }
 
@@ -83,9 +123,9 @@ mod tests {
                 "OSRELEASE={noise}\nNUMBER(phys_base)={base}\nSYMBOL(init_top_pgt)={symbol:x}\nNUMBER(pgtable_l5_enabled)={}\n",
                 u8::from(five)
             );
-            let tables = Note::parse(&text).unwrap().tables;
+            let tables = Note::parse(&text).unwrap().tables()[0];
             prop_assert_eq!(tables.root.0, (i128::from(symbol) + i128::from(base) - 0xffff_ffff_8000_0000) as u64);
-            prop_assert_eq!(tables.levels == Levels::Five, five);
+            prop_assert_eq!(tables.paging, Paging::x86_64(five));
         }
     }
 }

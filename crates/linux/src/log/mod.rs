@@ -1,5 +1,6 @@
 //! The log buffer.
 
+mod buffer;
 mod ring;
 #[cfg(test)]
 mod tests;
@@ -31,8 +32,13 @@ impl Look<'_> {
         self.log_tail(usize::MAX)
     }
 
-    /// The last `count` of them, at a cost that does not grow with the log.
+    /// The last `count` of them, from Linux 5.10 at a cost that does not grow with the log.
     pub fn log_tail(&self, count: usize) -> Result<Walk<LogRecord>, Unreadable> {
+        if buffer::is_used(self.kernel) {
+            let mut walk = buffer::read(self)?;
+            walk.items.drain(..walk.items.len().saturating_sub(count));
+            return Ok(walk);
+        }
         let pointer = self.kernel.symbols.require("prb")?;
         let layout = RingLayout::resolve(self.kernel)?;
         let read = |at, into: &mut [u8]| self.space.read(at, into);

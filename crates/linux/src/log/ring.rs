@@ -18,14 +18,10 @@ const MAX_ENTRY: u64 = 1024;
 /// How many descriptors are copied at once. So long a read is never served from an earlier copy.
 const BATCH: u64 = 64;
 
-/// A descriptor's state is the two bits above its id.
-const ID: u64 = u64::MAX >> 2;
 const COMMITTED: u64 = 1;
 const FINALIZED: u64 = 2;
 /// The position of a message that has no text. Any other odd one is of a message that was lost.
 const EMPTY_LINE: u64 = 3;
-/// A block starts with its descriptor's id.
-const BLOCK_HEADER: u64 = 8;
 /// The level is a bit field at the top of its byte.
 const LEVEL_SHIFT: u32 = 5;
 
@@ -50,13 +46,22 @@ pub(super) struct RingLayout {
 }
 
 impl RingLayout {
+    /// Ids and positions are as wide as the kernel's `long`.
+    fn long(&self) -> u64 {
+        u64::MAX >> (64 - 8 * self.state.size)
+    }
+
+    /// A descriptor's state is the two bits above its id.
+    fn id(&self) -> u64 {
+        self.long() >> 2
+    }
+
     pub fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let ring = kernel.structure("printk_ringbuffer")?;
         let descriptor = ring.require("desc_ring.descs")?.pointee()?;
         let detail = ring.require("desc_ring.infos")?.pointee()?;
-        let size = |of: &Structure<'_>, last| -> Result<u64, Missing> {
-            let last = of.require(last)?;
-            let size = (last.offset() + last.size()?).next_multiple_of(8);
+        let size = |of: &Structure<'_>| -> Result<u64, Missing> {
+            let size = of.size();
             let is_plausible = (1..=MAX_ENTRY).contains(&size);
             is_plausible.then_some(size).ok_or(Missing::Mechanism("a log of plausible records"))
         };
@@ -68,11 +73,11 @@ impl RingLayout {
             tail_id: ring.integer("desc_ring.tail_id")?,
             size_bits: ring.integer("text_data_ring.size_bits")?,
             text: ring.integer("text_data_ring.data")?,
-            descriptor_size: size(&descriptor, "text_blk_lpos")?,
+            descriptor_size: size(&descriptor)?,
             state: descriptor.integer("state_var")?,
             begin: descriptor.integer("text_blk_lpos.begin")?,
             next: descriptor.integer("text_blk_lpos.next")?,
-            detail_size: size(&detail, "dev_info")?,
+            detail_size: size(&detail)?,
             sequence: detail.integer("seq")?,
             nanoseconds: detail.integer("ts_nsec")?,
             length: detail.integer("text_len")?,
@@ -108,7 +113,7 @@ impl<'a> Ring<'a> {
             read(base + member.offset, &mut bytes[..member.size.into()])?;
             Ok(u64::from_le_bytes(bytes))
         };
-        let ring = VirtAddr(integer(pointer, Integer { offset: 0, size: 8 })?);
+        let ring = VirtAddr(integer(pointer, Integer { offset: 0, ..layout.state })?);
         let power = |bits| integer(ring, bits).map(|bits| 1 << bits.min(u32::BITS.into()));
         Ok(Self {
             layout,
@@ -127,7 +132,8 @@ impl<'a> Ring<'a> {
     /// Up to `count` of the newest messages, oldest first.
     pub fn last(&self, count: usize) -> Walk<LogRecord> {
         let mut walk = Walk::gather(|records| {
-            let in_use = ((self.head_id.wrapping_sub(self.tail_id) & ID) + 1).min(self.slots);
+            let in_use =
+                ((self.head_id.wrapping_sub(self.tail_id) & self.layout.id()) + 1).min(self.slots);
             let (mut visited, mut text) = (0, 0);
             while visited < in_use && records.len() < count {
                 if visited >= MAX_RECORDS as u64 || text >= MAX_TEXT {
@@ -163,7 +169,7 @@ impl<'a> Ring<'a> {
             start as usize..(start + size) as usize
         };
         let mut found = Vec::new();
-        for id in (0..len).map(|age| newest.wrapping_sub(age) & ID) {
+        for id in (0..len).map(|age| newest.wrapping_sub(age) & layout.id()) {
             let place = entry(id, layout.descriptor_size);
             let detail = &details[entry(id, layout.detail_size)];
             found.extend(self.record(id, &before[place.clone()], detail)?.zip(Some(place)));
@@ -182,7 +188,9 @@ impl<'a> Ring<'a> {
         let layout = self.layout;
         let state = field(descriptor, layout.state);
         // The kernel holds back a line that may yet be continued, but it may be a last word.
-        if state & ID != id || ![COMMITTED, FINALIZED].contains(&(state >> ID.count_ones())) {
+        if state & layout.id() != id
+            || ![COMMITTED, FINALIZED].contains(&(state >> layout.id().count_ones()))
+        {
             return Ok(None);
         }
         let (begin, next) = (field(descriptor, layout.begin), field(descriptor, layout.next));
@@ -200,18 +208,19 @@ impl<'a> Ring<'a> {
         if begin % 2 == 1 {
             return Ok((begin == EMPTY_LINE).then(Vec::new));
         }
-        let size = self.text_size;
-        let (start, room) = match (begin % size, next.wrapping_sub(begin)) {
+        // A block starts with its descriptor's id.
+        let (size, header) = (self.text_size, u64::from(self.layout.state.size));
+        let (start, room) = match (begin % size, next.wrapping_sub(begin) & self.layout.long()) {
             (start, room) if room <= size - start => (start, room),
             // A block that would cross the end lies at the start instead.
             _ => (0, next % size),
         };
-        if BLOCK_HEADER + len.min(MAX_MESSAGE) > room {
+        if header + len.min(MAX_MESSAGE) > room {
             return Ok(None);
         }
-        let mut block = vec![0; (BLOCK_HEADER + len.min(MAX_MESSAGE)) as usize];
+        let mut block = vec![0; (header + len.min(MAX_MESSAGE)) as usize];
         (self.read)(self.text + start, &mut block)?;
-        Ok(block.strip_prefix(&id.to_le_bytes()).map(Vec::from))
+        Ok(block.strip_prefix(&id.to_le_bytes()[..header as usize]).map(Vec::from))
     }
 }
 

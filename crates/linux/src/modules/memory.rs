@@ -55,7 +55,7 @@ struct Part {
 pub(super) struct MemoryLayout {
     parts: Vec<Part>,
     /// The members in which a module points at itself.
-    pub self_pointers: [Integer; 2],
+    pub self_pointers: Vec<Integer>,
 }
 
 impl Layout for MemoryLayout {
@@ -65,24 +65,38 @@ impl Layout for MemoryLayout {
         // Linux 6.4 split a module's memory into an array of regions.
         let Ok(regions) = kernel.member("module.mem") else {
             let core = |name: &str| kernel.integer(&format!("module.core_layout.{name}"));
-            let (base, text, read_only) =
-                (core("base")?, core("text_size")?, core("ro_after_init_size")?);
+            // Before Linux 4.5 the parts had no type of their own.
+            let either = |old: &str, new: &str| {
+                kernel.integer(&format!("module.{old}")).or_else(|_| core(new))
+            };
+            let (base, text) =
+                (either("module_core", "base")?, either("core_text_size", "text_size")?);
+            let read_only =
+                core("ro_after_init_size").or_else(|_| either("core_ro_size", "ro_size"))?;
             let init = Part {
                 kind: Init,
-                base: kernel.integer("module.init_layout.base")?,
+                base: kernel.integer_among(&["module.module_init", "module.init_layout.base"])?,
                 start: None,
-                end: kernel.integer("module.init_layout.size")?,
+                end: kernel.integer_among(&["module.init_size", "module.init_layout.size"])?,
             };
             let parts = vec![
                 Part { kind: Text, base, start: None, end: text },
                 Part { kind: ReadOnly, base, start: Some(text), end: read_only },
-                Part { kind: Data, base, start: Some(read_only), end: core("size")? },
+                Part {
+                    kind: Data,
+                    base,
+                    start: Some(read_only),
+                    end: either("core_size", "size")?,
+                },
                 init,
             ];
-            return Ok(Self { parts, self_pointers: [in_sysfs, core("mtn.mod")?] });
+            return Ok(Self {
+                parts,
+                self_pointers: [in_sysfs].into_iter().chain(core("mtn.mod")).collect(),
+            });
         };
         let regions = regions.array()?;
-        let index = |name| kernel.types()?.enumerator("mod_mem_type", name).map_err(Missing::from);
+        let index = |name| kernel.types().enumerator("mod_mem_type", name).map_err(Missing::from);
         let kinds = [
             (index("MOD_TEXT")?, Text),
             (index("MOD_DATA")?, Data),
@@ -100,7 +114,7 @@ impl Layout for MemoryLayout {
         };
         Ok(Self {
             parts: (0..regions.len.min(MAX_REGIONS)).map(part).collect::<Result<_, _>>()?,
-            self_pointers: [in_sysfs, regions.element(0)?.require("mtn.mod")?.integer()?],
+            self_pointers: vec![in_sysfs, regions.element(0)?.require("mtn.mod")?.integer()?],
         })
     }
 }
@@ -118,7 +132,11 @@ impl Layout for IdentityLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         Ok(Self {
             directory: kernel.integer("module.mkobj.kobj.sd")?,
-            directory_id: kernel.integer("kernfs_node.id")?,
+            directory_id: kernel.integer_among(&[
+                "sysfs_dirent.s_ino",
+                "kernfs_node.ino",
+                "kernfs_node.id",
+            ])?,
             is_live_patch: kernel.integer("module.klp").ok(),
             uses: kernel.offset("module.target_list")?,
             use_link: kernel.offset("module_use.target_list")?,

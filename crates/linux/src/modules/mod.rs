@@ -15,6 +15,8 @@ use exoscope_types::{Integer, Member};
 pub use self::census::{ModuleCensus, ModuleSighting, ModuleTable};
 pub(crate) use self::memory::{BUILD_ID_LEN, BUILD_ID_NOTE};
 pub use self::memory::{ModuleMemory, RegionKind};
+use self::sysfs::SysfsLayout;
+use crate::infer;
 use crate::kernel::Layout;
 use crate::list::ListLayout;
 use crate::{GuestText, Kernel, Look, Missing, Walk};
@@ -73,7 +75,8 @@ struct ModuleLayout {
     name: u64,
     state: Integer,
     states: Vec<(u64, ModuleState)>,
-    base: Integer,
+    /// Inference finds these only once a module is loaded.
+    base: Option<Integer>,
     sizes: Vec<Integer>,
 }
 
@@ -89,9 +92,24 @@ impl Layout for ModuleLayout {
                     .map(|index| array.element(index))
                     .collect::<Result<_, _>>()?
             }
-            None => vec![module.require("core_layout")?, module.require("init_layout")?],
+            None => ["core_layout", "init_layout"]
+                .into_iter()
+                .filter_map(|name| module.member(name))
+                .collect(),
         };
-        let state = |(name, state)| Ok((kernel.types()?.enumerator("module_state", name)?, state));
+        let (base, sizes) = match (regions.first(), module.integer("module_core")) {
+            (Some(code), _) => {
+                let sizes = regions.iter().map(|region| region.require("size")?.integer());
+                (Some(code.require("base")?.integer()?), sizes.collect::<Result<_, _>>()?)
+            }
+            // Before Linux 4.5 the parts had no type of their own.
+            (None, Ok(base)) => {
+                (Some(base), vec![module.integer("core_size")?, module.integer("init_size")?])
+            }
+            (None, Err(lack)) if lack.is_unknown => (None, Vec::new()),
+            (None, Err(lack)) => return Err(lack.into()),
+        };
+        let state = |(name, state)| Ok((kernel.types().enumerator("module_state", name)?, state));
         let states = [
             ("MODULE_STATE_COMING", ModuleState::Loading),
             ("MODULE_STATE_GOING", ModuleState::Unloading),
@@ -104,11 +122,8 @@ impl Layout for ModuleLayout {
             name: module.offset("name")?,
             state: module.integer("state")?,
             states: states.into_iter().map(state).collect::<Result<_, Missing>>()?,
-            base: regions[0].require("base")?.integer()?,
-            sizes: regions
-                .iter()
-                .map(|region| region.require("size")?.integer())
-                .collect::<Result<_, _>>()?,
+            base,
+            sizes,
         })
     }
 }
@@ -122,7 +137,16 @@ pub struct Modules<'l, 'a> {
 impl<'a> Look<'a> {
     /// Its modules, unless the kernel does not describe them.
     pub fn modules(&self) -> Result<Modules<'_, 'a>, Missing> {
-        Ok(Modules { look: self, layout: self.kernel.layout::<ModuleLayout>()? })
+        let (kernel, modules) =
+            (self.kernel, Modules { look: self, layout: self.kernel.layout::<ModuleLayout>()? });
+        if let (None, Some(sketch)) = (modules.layout.base, &kernel.knowledge.without_modules)
+            && modules.has_any()
+            && let Some(sketch) = infer::with_modules(self, sketch, kernel.knowledge.version)
+            && kernel.later_types.set(sketch.finish(kernel.word())).is_ok()
+        {
+            return self.modules();
+        }
+        Ok(modules)
     }
 }
 
@@ -133,6 +157,11 @@ impl Modules<'_, '_> {
         Walk::gather(|items| {
             list.walk(self.look, head, link, MAX_MODULES, items, |module| self.read(module))
         })
+    }
+
+    fn has_any(&self) -> bool {
+        let in_sysfs = |sysfs: &SysfsLayout| !sysfs.walk(self.look).items.is_empty();
+        !self.list().items.is_empty() || self.look.kernel.layout().is_ok_and(in_sysfs)
     }
 
     /// Whether a module that was seen earlier is still in use. One that is freed is first unformed.
@@ -155,7 +184,7 @@ impl Modules<'_, '_> {
                 .iter()
                 .find(|known| known.0 == state)
                 .map_or(ModuleState::Live, |known| known.1),
-            base: look.integer(module, layout.base)?,
+            base: layout.base.map_or(Ok(0), |base| look.integer(module, base))?,
             address: module.0,
         })
     }

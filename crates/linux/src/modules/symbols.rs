@@ -6,13 +6,12 @@ use foldhash::HashSet;
 
 use super::{Module, Modules};
 use crate::kernel::Layout;
+use crate::look::little_endian;
 use crate::{GuestText, Kernel, Missing, Unreadable};
 
 /// The largest modules have some 100,000.
 const MAX_SYMBOLS: u64 = 1 << 20;
 const MAX_NAME: usize = 512;
-/// `Elf64_Sym`.
-const SYMBOL_SIZE: usize = 24;
 
 struct SymbolsLayout {
     table: Integer,
@@ -23,9 +22,10 @@ struct SymbolsLayout {
 impl Layout for SymbolsLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         Ok(Self {
-            table: kernel.integer("module.core_kallsyms.symtab")?,
-            count: kernel.integer("module.core_kallsyms.num_symtab")?,
-            names: kernel.integer("module.core_kallsyms.strtab")?,
+            table: kernel.integer_among(&["module.core_symtab", "module.core_kallsyms.symtab"])?,
+            count: kernel
+                .integer_among(&["module.core_num_syms", "module.core_kallsyms.num_symtab"])?,
+            names: kernel.integer_among(&["module.core_strtab", "module.core_kallsyms.strtab"])?,
         })
     }
 }
@@ -38,16 +38,17 @@ impl Modules<'_, '_> {
         let layout = look.kernel.layout::<SymbolsLayout>()?;
         let names = look.pointer(module, layout.names)?;
         let count = look.integer(module, layout.count)?.min(MAX_SYMBOLS);
-        let mut table = vec![[0; SYMBOL_SIZE]; count as usize];
-        look.space.read(look.pointer(module, layout.table)?, table.as_flattened_mut())?;
-        let symbol = |entry: &[u8; SYMBOL_SIZE]| {
-            let name = u32::from_le_bytes(entry.as_chunks().0[0]);
-            (VirtAddr(u64::from_le_bytes(entry.as_chunks().0[1])), names + name.into())
-        };
-        let mut symbols: Vec<_> = table.iter().map(symbol).collect();
+        // In `Elf32_Sym` as in `Elf64_Sym`, the address is the second word and the size the third.
+        let word = look.kernel.word() as usize;
+        let mut table = vec![0; count as usize * (2 * word + 8)];
+        look.space.read(look.pointer(module, layout.table)?, &mut table)?;
+        let entries = table.chunks(2 * word + 8);
+        let start = |entry: &[u8]| VirtAddr(little_endian(&entry[word..2 * word]));
+        let mut symbols = Vec::from_iter(
+            entries.clone().map(|entry| (start(entry), names + little_endian(&entry[..4]))),
+        );
         let starts: HashSet<VirtAddr> = symbols.iter().map(|symbol| symbol.0).collect();
-        let ends =
-            table.iter().map(|entry| symbol(entry).0 + u64::from_le_bytes(entry.as_chunks().0[2]));
+        let ends = entries.map(|entry| start(entry) + little_endian(&entry[2 * word..3 * word]));
         symbols.extend(ends.filter(|end| !starts.contains(end)).map(|end| (end, VirtAddr(0))));
         symbols.sort_unstable();
         Ok(symbols)

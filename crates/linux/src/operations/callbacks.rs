@@ -83,14 +83,10 @@ struct SecurityLayout {
 }
 
 enum SecurityEntries {
-    Lists {
-        link: u64,
-    },
+    /// They are rings before Linux 4.17, and then chains.
+    Lists { link: u64, is_ring: bool },
     /// From Linux 6.12.
-    StaticCalls {
-        key: Integer,
-        entry: Integer,
-    },
+    StaticCalls { key: Integer, entry: Integer },
 }
 
 impl Layout for SecurityLayout {
@@ -105,7 +101,10 @@ impl Layout for SecurityLayout {
                     .map(|(hook, member)| (name(hook), member.offset()))
                     .collect(),
                 function: kernel.offset("security_hook_list.hook")?,
-                entries: SecurityEntries::Lists { link: kernel.offset("security_hook_list.list")? },
+                entries: SecurityEntries::Lists {
+                    link: kernel.offset("security_hook_list.list")?,
+                    is_ring: kernel.member("security_hook_list.list.prev").is_ok(),
+                },
             });
         }
         let (table, mut hooks) = (kernel.symbols.require("static_calls_table")?, Vec::new());
@@ -142,7 +141,7 @@ impl Visitor<'_, '_> {
         let (look, layout) = (self.look, self.look.kernel.layout::<TerminalLayout>()?);
         for index in 0..DISCIPLINES {
             let place = Place::new(
-                layout.disciplines + 8 * index,
+                look.slot(layout.disciplines, index),
                 Subject::Fixed("a line discipline"),
                 "entry",
             );
@@ -183,7 +182,10 @@ impl Visitor<'_, '_> {
             let mut visit =
                 |at| self.callback(Place { host: layout.table, ..Place::new(at, subject, name) });
             match layout.entries {
-                SecurityEntries::Lists { link } => {
+                SecurityEntries::Lists { link, is_ring: true } => {
+                    look.each_listed(hook, link, 64, |entry| Ok(visit(entry + layout.function)?))?;
+                }
+                SecurityEntries::Lists { link, .. } => {
                     look.each_hashed(hook, link, 64, |entry| Ok(visit(entry + layout.function)?))?;
                 }
                 SecurityEntries::StaticCalls { key, entry } => {

@@ -7,6 +7,7 @@ mod proc_tree;
 mod tables;
 
 use exoscope_memory::{ReadError, VirtAddr};
+use exoscope_types::Integer;
 use foldhash::HashSet;
 
 use self::tables::{TableKind, Tables};
@@ -125,7 +126,16 @@ impl Visitor<'_, '_> {
                 .and_then(|known| known.iter().find(|pair| pair.0 == member))
                 .map(|pair| pair.1);
             let place = Place { expected, ..Place::new(table + *offset, subject, member) };
-            self.report(place, VirtAddr(record.word(*offset)?), Role::Operation);
+            self.report(
+                place,
+                VirtAddr(
+                    look.field(
+                        &record,
+                        Integer { offset: *offset, size: look.kernel.word() as u8 },
+                    )?,
+                ),
+                Role::Operation,
+            );
         }
         Ok(())
     }

@@ -31,7 +31,7 @@ struct ProtocolLayout {
 impl Layout for ProtocolLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let families = kernel.symbols.require("net_families")?;
-        let room = kernel.symbols.after(families).map_or(0, |end| (end - families) / 8);
+        let room = kernel.symbols.after(families).map_or(0, |end| (end - families) / kernel.word());
         let ipv6 = kernel
             .symbols
             .address("inet6_protos")
@@ -138,7 +138,7 @@ impl Visitor<'_, '_> {
         // An array that any module may fill is like the heap.
         let entry = |array: VirtAddr, index: u64, words| Place {
             host: VirtAddr(0),
-            ..Place::new(array + 8 * index, Subject::Fixed(words), "entry")
+            ..Place::new(look.slot(array, index), Subject::Fixed(words), "entry")
         };
         for index in 0..layout.family_count {
             self.table(entry(layout.families, index, "an address family"), TableKind::Family)?;

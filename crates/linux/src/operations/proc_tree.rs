@@ -1,6 +1,6 @@
 //! `struct proc_dir_entry`: the files of `/proc`, and of `/proc/net` in each namespace.
 
-use exoscope_memory::VirtAddr;
+use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
 
 use super::tables::TableKind;
@@ -31,7 +31,8 @@ const KNOWN: [(&str, &str, Option<&str>); 10] = [
 struct EntryLayout {
     root: VirtAddr,
     parent: Integer,
-    name: Integer,
+    /// Its name, or from Linux 4.17 a pointer to that.
+    name: (u64, bool),
     mode: Integer,
     children: Integer,
     node: u64,
@@ -39,8 +40,10 @@ struct EntryLayout {
     branches: [Integer; 2],
     inode_operations: u64,
     operations: u64,
+    /// Before Linux 5.6, a file has the operations of any other.
+    kind: TableKind,
     /// Its `seq` operations, or its one function that shows it, as its operations say.
-    source: u64,
+    source: Option<u64>,
     sequences: [Option<VirtAddr>; 2],
     singles: [Option<VirtAddr>; 2],
     in_namespace: Option<Integer>,
@@ -54,9 +57,12 @@ impl Layout for EntryLayout {
         Ok(Self {
             root,
             parent: entry.integer("parent")?,
-            name: entry.integer("name")?,
+            name: (entry.offset("name")?, entry.require("name")?.array().is_err()),
             mode: entry.integer("mode")?,
-            children: entry.integer("subdir.rb_node")?,
+            children: kernel.integer_among(&[
+                "proc_dir_entry.subdir.rb_root.rb_node",
+                "proc_dir_entry.subdir.rb_node",
+            ])?,
             node: entry.offset("subdir_node")?,
             node_parent: entry.integer("subdir_node.__rb_parent_color")?,
             branches: [
@@ -64,12 +70,24 @@ impl Layout for EntryLayout {
                 entry.integer("subdir_node.rb_right")?,
             ],
             inode_operations: entry.offset("proc_iops")?,
-            operations: entry.offset("proc_ops")?,
-            source: entry.offset("seq_ops")?,
+            operations: entry.offset("proc_fops").or_else(|_| entry.offset("proc_ops"))?,
+            kind: if entry.member("proc_fops").is_some() {
+                TableKind::File
+            } else {
+                TableKind::Proc
+            },
+            source: entry.offset("seq_ops").ok(),
             sequences: ["proc_seq_ops", "proc_net_seq_ops"].map(symbol),
             singles: ["proc_single_ops", "proc_net_single_ops"].map(symbol),
             in_namespace: kernel.integer("net.proc_net").ok(),
         })
+    }
+}
+
+impl EntryLayout {
+    fn name(&self, look: &Look<'_>, entry: VirtAddr) -> Result<GuestText, ReadError> {
+        let (place, is_pointer) = (entry + self.name.0, self.name.1);
+        look.text(if is_pointer { look.follow(place)? } else { place }, MAX_NAME)
     }
 }
 
@@ -132,7 +150,7 @@ impl Visitor<'_, '_> {
             }
             let mut known = None;
             if depth == 0 {
-                let name = look.text(look.pointer(entry, layout.name)?, MAX_NAME)?;
+                let name = layout.name(look, entry)?;
                 let is_net = directory != layout.root;
                 known = KNOWN.iter().find(|known| name == known.0 && known.2.is_some() == is_net);
             }
@@ -140,15 +158,14 @@ impl Visitor<'_, '_> {
                 expected: known.map(|known| known.1),
                 ..place(layout.operations, "proc_ops")
             };
-            let operations = Some(self.table(operations, TableKind::Proc)?);
+            let operations = Some(self.table(operations, layout.kind)?);
+            let Some(source) = layout.source else { continue };
             if layout.sequences.contains(&operations) {
-                let source = Place {
-                    expected: known.and_then(|known| known.2),
-                    ..place(layout.source, "seq_ops")
-                };
+                let source =
+                    Place { expected: known.and_then(|known| known.2), ..place(source, "seq_ops") };
                 self.table(source, TableKind::Seq)?;
             } else if layout.singles.contains(&operations) {
-                self.callback(place(layout.source, "single_show"))?;
+                self.callback(place(source, "single_show"))?;
             }
         }
         Ok(())
@@ -162,7 +179,7 @@ impl Look<'_> {
         let line = std::iter::successors(Some(entry), up)
             .take(MAX_DEPTH)
             .take_while(|&entry| entry != layout.root);
-        let name = |entry| self.text(self.pointer(entry, layout.name).ok()?, MAX_NAME).ok();
+        let name = |entry| layout.name(self, entry).ok();
         let names: Vec<GuestText> = line.map_while(name).collect();
         names.iter().rev().fold("/proc".into(), |path, name| format!("{path}/{name}"))
     }

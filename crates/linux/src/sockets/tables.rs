@@ -6,6 +6,7 @@ use foldhash::HashSet;
 
 use super::{Socket, Sockets};
 use crate::kernel::Layout;
+use crate::look::little_endian;
 use crate::{Damage, Kernel, Missing, Walk};
 
 const MAX_SOCKETS: usize = 1 << 20;
@@ -64,7 +65,7 @@ impl Layout for TablesLayout {
             home,
             buckets: None,
             count: Count::Fixed(count),
-            stride: 8,
+            stride: kernel.word(),
             head: 0,
         };
 
@@ -75,7 +76,8 @@ impl Layout for TablesLayout {
         let listeners = match kernel.member("inet_hashinfo.listening_hash") {
             Ok(buckets) => {
                 let buckets = buckets.array()?;
-                let head = buckets.element(0)?.require("nulls_head")?.offset();
+                let first = buckets.element(0)?;
+                let head = first.require("nulls_head").or_else(|_| first.require("head"))?.offset();
                 Table { stride: buckets.stride, head, ..plain(tcp, buckets.len) }
             }
             Err(_) => {
@@ -87,6 +89,8 @@ impl Layout for TablesLayout {
             masked(tcp, "inet_hashinfo.ehash", "inet_hashinfo.ehash_mask", "chain")?,
             masked(udp, "udp_table.hash", "udp_table.mask", "head")?,
         ];
+        // Before Linux 3.13, connections that have closed had chains of their own.
+        tables.extend(masked(tcp, "inet_hashinfo.ehash", "inet_hashinfo.ehash_mask", "twchain"));
         // The rest may be a module's. Their sockets are then found through their processes alone.
         let raw = kernel.member("raw_hashinfo.ht")?;
         let raw_count = raw.array()?.len;
@@ -124,7 +128,7 @@ impl Sockets<'_, '_> {
                 if seen.insert(node) {
                     items.extend(self.read(node - layout.link)?);
                 }
-                Ok(node_or_end(look.space.word(node)?))
+                Ok(node_or_end(look.long(node)?))
             };
             let mut outcome = Ok(());
             for net in namespaces {
@@ -155,7 +159,7 @@ impl Sockets<'_, '_> {
             Count::Fixed(count) => count,
             Count::Mask(mask) => look.integer(home, mask)?.saturating_add(1),
         };
-        if count > MAX_BUCKETS || !(8..=PAGE_SIZE).contains(&table.stride) {
+        if count > MAX_BUCKETS || !(look.kernel.word()..=PAGE_SIZE).contains(&table.stride) {
             return Err(Damage::Malformed(home));
         }
         // Most buckets are empty, so they are copied a page at a time.
@@ -163,11 +167,11 @@ impl Sockets<'_, '_> {
             (PAGE_SIZE / table.stride, [0; PAGE_SIZE as usize], Ok(()));
         for bucket in (0..count).step_by(per_page as usize) {
             self.allowance.spend(16)?;
-            let bytes =
-                &mut page[..((per_page.min(count - bucket) - 1) * table.stride + 8) as usize];
+            let bytes = &mut page[..((per_page.min(count - bucket) - 1) * table.stride
+                + look.kernel.word()) as usize];
             look.space.read(first + table.head + bucket * table.stride, bytes)?;
-            for &head in bytes.chunks(table.stride as usize).filter_map(<[u8]>::first_chunk) {
-                let node = node_or_end(u64::from_le_bytes(head));
+            for head in bytes.chunks(table.stride as usize) {
+                let node = node_or_end(little_endian(&head[..look.kernel.word() as usize]));
                 outcome = outcome.and(look.each_chained(node, MAX_SOCKETS, &mut *visit));
             }
         }

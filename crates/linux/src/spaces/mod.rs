@@ -4,8 +4,7 @@ mod regions;
 
 use std::ops::Range;
 
-use exoscope_memory::x86_64::{PageTables, Residence};
-use exoscope_memory::{PAGE_SIZE, ReadError, VirtAddr};
+use exoscope_memory::{Architecture, PAGE_SIZE, Paging, ReadError, Residence, VirtAddr};
 use exoscope_types::Integer;
 
 pub use self::regions::Region;
@@ -13,11 +12,6 @@ use self::regions::RegionLayout;
 use crate::allowance::Allowance;
 use crate::kernel::Layout;
 use crate::{Damage, Kernel, Look, Missing};
-
-/// Marks an entry whose page is in memory but out of its process's reach. Such an entry has its
-/// frame inverted, and has the kernel's own number for it even under Xen.
-const PROT_NONE: u64 = 1 << 8;
-const FRAME: u64 = 0x000f_ffff_ffff_f000;
 
 /// What a page has to give.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +41,6 @@ struct SpaceLayout {
     environment: [Integer; 2],
     code_pages: Integer,
     counts: [Integer; 3],
-    direct_map: Option<VirtAddr>,
     regions: RegionLayout,
 }
 
@@ -64,9 +57,9 @@ impl Layout for SpaceLayout {
             counts: [
                 mm.integer("total_vm")?,
                 mm.integer("map_count")?,
-                mm.integer("context.tlb_gen")?,
+                // Only x86 counts flushes, from Linux 4.14.
+                mm.integer("context.tlb_gen").or_else(|_| mm.integer("exec_vm"))?,
             ],
-            direct_map: kernel.symbols.address("page_offset_base"),
             regions: RegionLayout::resolve(kernel)?,
         })
     }
@@ -142,10 +135,9 @@ impl Space<'_, '_> {
             Residence::Vacant(_) => Content::Untouched,
             Residence::Noted(entry, span) => {
                 let within = span - 1;
-                let alias = self.layout.direct_map.filter(|_| entry & PROT_NONE != 0);
-                let alias = alias.map(|base| look.follow(base)).transpose()?;
-                let alias = alias.map(|base| base + (!entry & FRAME & !within | at.0 & within));
-                let is_read = alias.is_some_and(|at| look.space.read(at, into).is_ok());
+                let frame =
+                    out_of_reach(look.kernel, entry).map(|frame| frame & !within | at.0 & within);
+                let is_read = frame.is_some_and(|at| look.read_frame(at, into).is_ok());
                 if is_read { Content::Present } else { Content::Away }
             }
         })
@@ -160,7 +152,7 @@ impl Space<'_, '_> {
     fn residence(&self, at: VirtAddr) -> Result<Residence, ReadError> {
         let look = self.look;
         let root = look.space.translate(look.pointer(self.mm, self.layout.page_tables)?)?;
-        PageTables { root, ..look.kernel.page_tables }.residence(look.space.view(), at)
+        look.kernel.page_tables.of_process(root).residence(look.space.view(), at)
     }
 
     fn strings(&self, bounds: [Integer; 2], limit: u64) -> Result<(Vec<u8>, bool), Damage> {
@@ -179,4 +171,23 @@ impl Space<'_, '_> {
     fn range(&self, [start, end]: [Integer; 2]) -> Result<Range<VirtAddr>, ReadError> {
         Ok(self.look.pointer(self.mm, start)?..self.look.pointer(self.mm, end)?)
     }
+}
+
+/// The frame of an entry whose page is in memory but out of its process's reach. That is the kernel's
+/// own number for it, even under Xen.
+fn out_of_reach(kernel: &Kernel, entry: u64) -> Option<u64> {
+    const FRAME: u64 = 0x000f_ffff_ffff_f000;
+    const PROT_NONE: u64 = 1 << 8;
+    if kernel.architecture() == Architecture::Arm64 {
+        // Linux 6.10 moved the mark.
+        let mark = if kernel.is_before((6, 10)) { 58 } else { 11 };
+        return (entry >> mark & 1 != 0).then_some(entry & FRAME & u64::MAX >> 16);
+    }
+    // Since the mending of L1TF it is inverted, which sets its high bits. Without PAE it never is.
+    let is_inverted = kernel.page_tables.paging != Paging::X86 && entry >> 43 & 1 != 0;
+    (entry & PROT_NONE != 0).then_some(if is_inverted {
+        !entry & FRAME & u64::MAX >> (if kernel.word() == 4 { 20 } else { 0 })
+    } else {
+        entry & FRAME
+    })
 }

@@ -1,6 +1,6 @@
 //! `struct vm_area_struct`: one line of `/proc/PID/maps`.
 
-use exoscope_memory::{PAGE_SIZE, ReadError, VirtAddr};
+use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
 
 use super::Space;
@@ -84,7 +84,8 @@ pub(super) struct RegionLayout {
     /// The operations of the kernel's own regions, and the way to their names.
     special: Option<VirtAddr>,
     private: Integer,
-    special_name: Integer,
+    /// Linux 3.16 gave them names.
+    special_name: Option<Integer>,
     /// The pointer to a name that the program gave, and the text's place behind it.
     given_name: Option<(Integer, u64)>,
     /// Whether a file's region uses that pointer's bytes for something else.
@@ -119,7 +120,7 @@ impl RegionLayout {
             stack: mm.integer("start_stack")?,
             special: symbols.address("special_mapping_vmops"),
             private: region.integer("vm_private_data")?,
-            special_name: kernel.integer("vm_special_mapping.name")?,
+            special_name: kernel.integer("vm_special_mapping.name").ok(),
             given_name: given_name.zip(kernel.offset("anon_vma_name.name").ok()),
             is_name_shared: given_name.map(|name| name.offset) == region.offset("shared").ok(),
             vsyscall: symbols.address("gate_vma").zip(symbols.address("vsyscall_mode")),
@@ -159,7 +160,7 @@ impl Space<'_, '_> {
                     })
                 }
                 Index::Tree(tree, maple) => {
-                    let word = |at| look.space.word(at);
+                    let word = |at| look.long(at);
                     maple.walk(&word, self.mm + *tree, || self.allowance.spend(1), add)
                 }
             }
@@ -188,7 +189,8 @@ impl Space<'_, '_> {
             return Ok(Some("[vsyscall]".into()));
         }
         if Some(look.pointer(address, layout.operations)?) == layout.special {
-            let name = look.pointer(look.pointer(address, layout.private)?, layout.special_name)?;
+            let Some(name) = layout.special_name else { return Ok(Some("[vdso]".into())) };
+            let name = look.pointer(look.pointer(address, layout.private)?, name)?;
             return look.text(name, MAX_NAME).map(Some);
         }
         let heap = self.range(layout.heap)?;
@@ -219,7 +221,7 @@ impl Space<'_, '_> {
             start: look.pointer(address, layout.bounds[0])?,
             end: look.pointer(address, layout.bounds[1])?,
             file,
-            offset: file.map_or(0, |_| page_offset.wrapping_mul(PAGE_SIZE)),
+            offset: file.map_or(0, |_| page_offset.wrapping_mul(look.kernel.page_size())),
             is_anonymous: file.is_none() && look.pointer(address, layout.operations)?.is_null(),
             flags: look.integer(address, layout.flags)?,
             address,

@@ -4,6 +4,7 @@ use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
 
 use super::Tasks;
+use super::pid_table::own_pid;
 use crate::kernel::Layout;
 use crate::{GuestText, Kernel, Missing};
 
@@ -21,6 +22,9 @@ struct ContainerLayout {
     number: Integer,
     namespace: Integer,
     namespace_number: Integer,
+}
+
+struct GroupLayout {
     groups: Integer,
     unified_group: Integer,
     /// Where version 1 of control groups is in use: the first controller's state, and its group.
@@ -33,18 +37,24 @@ struct ContainerLayout {
 
 impl Layout for ContainerLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
-        let (task, node) = (kernel.structure("task_struct")?, kernel.structure("kernfs_node")?);
-        let pid = task.require("thread_pid")?;
-        let numbers = pid.pointee()?.require("numbers")?.array()?;
+        let numbers = kernel.member("pid.numbers")?.array()?;
         Ok(Self {
-            leader: task.integer("group_leader")?,
-            pid: pid.integer()?,
-            level: pid.pointee()?.integer("level")?,
+            leader: kernel.integer("task_struct.group_leader")?,
+            pid: own_pid(kernel)?,
+            level: kernel.integer("pid.level")?,
             numbers_stride: numbers.stride,
             number: numbers.element(0)?.require("nr")?.integer()?,
             namespace: numbers.element(0)?.require("ns")?.integer()?,
-            namespace_number: kernel.integer("pid_namespace.ns.inum")?,
-            groups: task.integer("cgroups")?,
+            namespace_number: kernel.namespace_number("pid_namespace")?,
+        })
+    }
+}
+
+impl Layout for GroupLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        let node = kernel.structure("kernfs_node")?;
+        Ok(Self {
+            groups: kernel.integer("task_struct.cgroups")?,
             unified_group: kernel.integer("css_set.dfl_cgrp")?,
             first_controller: kernel.member("css_set.subsys")?.array()?.element(0)?.integer()?,
             controller_group: kernel.integer("cgroup_subsys_state.cgroup")?,
@@ -63,7 +73,9 @@ impl Tasks<'_, '_> {
         let inner = self.inner_pid(layout, task).ok().flatten();
         let by_namespace =
             || inner.map(|(namespace, _)| format!("pid:[{namespace}]").as_str().into());
-        let by_group = self.group_names(layout, task).ok().and_then(|names| container_in(&names));
+        let groups = self.look.kernel.layout::<GroupLayout>().ok();
+        let by_group =
+            groups.and_then(|layout| container_in(&self.group_names(layout, task).ok()?));
         (by_group.or_else(by_namespace), inner.map(|(_, pid)| pid))
     }
 
@@ -85,7 +97,7 @@ impl Tasks<'_, '_> {
     /// The names in the path of its control group, the innermost first.
     fn group_names(
         &self,
-        layout: &ContainerLayout,
+        layout: &GroupLayout,
         task: VirtAddr,
     ) -> Result<Vec<GuestText>, ReadError> {
         let look = self.look;

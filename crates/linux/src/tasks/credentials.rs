@@ -179,10 +179,15 @@ impl CredentialsReader<'_, '_, '_> {
         if mm.is_null() || !layout.mm_namespace.is_none_or(is_global) {
             return Ok(None);
         }
-        let mut pairs = vec![[[0; 8]; 2]; layout.auxiliary_pairs as usize];
-        look.space.read(mm + layout.auxiliary, pairs.as_flattened_mut().as_flattened_mut())?;
-        let value =
-            |key| pairs.iter().map(|pair| pair.map(u64::from_le_bytes)).find(|pair| pair[0] == key);
+        let words = look.pointers(mm + layout.auxiliary, 2 * layout.auxiliary_pairs)?;
+        let value = |key| {
+            words
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&[key, value]| [key.0, value.0])
+                .find(|pair| pair[0] == key)
+        };
         Ok(match [AT_UID, AT_EUID, AT_SECURE].map(value) {
             [Some([_, uid]), Some([_, euid]), Some([_, 0])] if uid != 0 && euid != 0 => {
                 Some(uid as u32)

@@ -24,6 +24,8 @@ impl Layout for KthreadLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let (task, kthread) = (kernel.structure("task_struct")?, kernel.structure("kthread")?);
         let worker = kernel.structure("worker")?;
+        // Before Linux 4.18, `/proc` showed the short name.
+        kernel.symbols.require("wq_worker_comm")?;
         Ok(Self {
             // Linux 5.17 gave the pointer a member of its own, and began to keep long names.
             kthread: task.integer("worker_private").or_else(|_| task.integer("set_child_tid"))?,

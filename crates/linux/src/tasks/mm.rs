@@ -1,7 +1,6 @@
 //! `struct mm_struct`: a process's memory.
 
-use exoscope_memory::x86_64::PageTables;
-use exoscope_memory::{PAGE_SIZE, VirtAddr};
+use exoscope_memory::{PAGE_SIZE, PageTables, VirtAddr};
 use exoscope_types::Integer;
 
 use super::Tasks;
@@ -20,7 +19,6 @@ const MAX_CPUS: u32 = 8192;
 struct MmLayout {
     of_task: Integer,
     page_tables: Integer,
-    mapped_pages: Integer,
     arguments_start: Integer,
     arguments_end: Integer,
     environment_end: Integer,
@@ -32,11 +30,18 @@ impl Layout for MmLayout {
         Ok(Self {
             of_task: kernel.integer("task_struct.mm")?,
             page_tables: mm.integer("pgd")?,
-            mapped_pages: mm.integer("total_vm")?,
             arguments_start: mm.integer("arg_start")?,
             arguments_end: mm.integer("arg_end")?,
             environment_end: mm.integer("env_end")?,
         })
+    }
+}
+
+struct MappedPages(Integer);
+
+impl Layout for MappedPages {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        kernel.integer("mm_struct.total_vm").map(Self)
     }
 }
 
@@ -62,8 +67,12 @@ impl Layout for RssLayout {
             ))
         };
         Ok(Self {
-            // Between them lies the count of pages in swap.
-            counters: [0, 1, 3].into_iter().map(counter).collect::<Result<_, _>>()?,
+            // Between them lies the count of pages in swap. Linux 4.5 added the last.
+            counters: [0, 1, 3]
+                .into_iter()
+                .take(if kernel.is_before((4, 5)) && counter(3).is_err() { 2 } else { 3 })
+                .map(counter)
+                .collect::<Result<_, _>>()?,
             cpu_offsets: kernel.symbols.require("__per_cpu_offset")?,
             cpu_count: kernel.symbols.require("nr_cpu_ids")?,
         })
@@ -79,12 +88,12 @@ impl Tasks<'_, '_> {
     fn tables_of(&self, mm: VirtAddr) -> Result<PageTables, Unreadable> {
         let (look, layout) = (self.look, self.look.kernel.layout::<MmLayout>()?);
         let root = look.space.translate(look.pointer(mm, layout.page_tables)?)?;
-        Ok(PageTables { root, ..look.kernel.page_tables })
+        Ok(look.kernel.page_tables.of_process(root))
     }
 
     pub(super) fn virtual_bytes(&self, mm: VirtAddr) -> Result<u64, Unreadable> {
-        let layout = self.look.kernel.layout::<MmLayout>()?;
-        Ok(self.look.integer(mm, layout.mapped_pages)?.saturating_mul(PAGE_SIZE))
+        let MappedPages(pages) = *self.look.kernel.layout()?;
+        Ok(self.look.integer(mm, pages)?.saturating_mul(self.look.kernel.page_size()))
     }
 
     pub(super) fn resident_bytes(&self, mm: VirtAddr) -> Result<u64, Unreadable> {
@@ -100,13 +109,14 @@ impl Tasks<'_, '_> {
                         layout.cpu_offsets,
                         Integer { offset: cpu * u64::from(per_cpu.size), ..per_cpu },
                     )?;
-                    count = count
-                        .saturating_add((look.space.word::<u32>(part + offset)? as i32).into());
+                    count = count.saturating_add(
+                        (look.space.word::<u32>(look.kernel.wrap(part + offset))? as i32).into(),
+                    );
                 }
             }
             pages = pages.saturating_add(count.max(0) as u64);
         }
-        Ok(pages.saturating_mul(PAGE_SIZE))
+        Ok(pages.saturating_mul(look.kernel.page_size()))
     }
 
     /// Says so once command lines are being cut short.

@@ -23,6 +23,7 @@ pub use self::credentials::{Bearer, Credentials, CredentialsReader};
 pub use self::current::Caller;
 pub use self::holdings::Holdings;
 pub use self::motion::Motion;
+pub(crate) use self::pid_table::Role as PidRole;
 pub use self::process::{Process, ProcessState};
 use crate::kernel::Layout;
 use crate::list::{EmbeddedList, ListLayout};
@@ -33,6 +34,7 @@ const MAX_TASKS: usize = 1 << 20;
 
 const TASK_NEW: u64 = 0x800;
 const EXIT_DEAD: u64 = 0x10;
+const EXIT_ZOMBIE: u64 = 0x20;
 
 #[derive(Clone, Copy)]
 struct TaskLayout {
@@ -42,10 +44,15 @@ struct TaskLayout {
     pid: Integer,
     name: u64,
     start_time: Integer,
+    /// Before Linux 3.17 that counts seconds, and this the rest.
+    start_nanoseconds: Option<Integer>,
     execs: Integer,
     state: Integer,
     exit_state: Integer,
+    /// Its mask is empty if it could not be inferred.
     in_exec: Flag,
+    /// The bit of the exit's state that says that it has been reaped.
+    dead: u64,
 }
 
 impl Layout for TaskLayout {
@@ -59,14 +66,22 @@ impl Layout for TaskLayout {
             pid: task.integer("tgid")?,
             name: task.offset("comm")?,
             // Renamed in Linux 5.5.
-            start_time: task
-                .integer("real_start_time")
-                .or_else(|_| task.integer("start_boottime"))?,
+            start_time: kernel.integer_among(&[
+                "task_struct.real_start_time.tv_sec",
+                "task_struct.real_start_time",
+                "task_struct.start_boottime",
+            ])?,
+            start_nanoseconds: task.integer("real_start_time.tv_nsec").ok(),
             execs: task.integer("self_exec_id")?,
             // Renamed in Linux 5.14.
             state: task.integer("state").or_else(|_| task.integer("__state"))?,
             exit_state: task.integer("exit_state")?,
-            in_exec: task.require("in_execve")?.flag()?,
+            in_exec: match task.require("in_execve") {
+                Err(lack) if lack.is_unknown => Flag { offset: task.offset("tgid")?, mask: 0 },
+                member => member?.flag()?,
+            },
+            // Linux 3.15 swapped it with that of a zombie.
+            dead: if kernel.is_before((3, 15)) { EXIT_ZOMBIE } else { EXIT_DEAD },
         })
     }
 }
@@ -159,7 +174,7 @@ impl Tasks<'_, '_> {
             && self
                 .look
                 .integer(task.address, self.layout.exit_state)
-                .is_ok_and(|state| state & EXIT_DEAD == 0)
+                .is_ok_and(|state| state & self.layout.dead == 0)
     }
 
     /// Whether a task is being born, replacing its program, or dead.
@@ -196,10 +211,15 @@ impl Tasks<'_, '_> {
     #[inline(always)]
     fn id_of(&self, task: &Record<'_, '_>) -> Result<TaskId, ReadError> {
         let (look, layout) = (self.look, &self.layout);
+        let mut start_time = look.field(task, layout.start_time)?;
+        if let Some(rest) = layout.start_nanoseconds {
+            start_time =
+                start_time.wrapping_mul(1_000_000_000).wrapping_add(look.field(task, rest)?);
+        }
         Ok(TaskId {
             address: task.address,
             pid: look.field(task, layout.pid)? as u32,
-            start_time: look.field(task, layout.start_time)?,
+            start_time,
             execs: look.field(task, layout.execs)?,
             in_exec: task.word::<u8>(layout.in_exec.offset)? & layout.in_exec.mask != 0,
         })

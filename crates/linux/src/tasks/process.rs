@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use exoscope_memory::{ReadError, VirtAddr};
 use exoscope_types::Integer;
 
-use super::{MAX_TASKS, TaskId, Tasks};
+use super::{EXIT_DEAD, EXIT_ZOMBIE, MAX_TASKS, TaskId, Tasks};
 use crate::kernel::Layout;
 use crate::{GuestText, Kernel, Missing, Walk};
 
@@ -111,33 +111,41 @@ struct ProcessLayout {
     parent: Integer,
     flags: Integer,
     mm: Integer,
-    credentials: Integer,
-    uid: Integer,
-    euid: Integer,
-    gid: Integer,
-    signal: Integer,
-    thread_count: Integer,
-    threads: u64,
-    thread_link: u64,
+    /// The pointer to its credentials, and their real and effective user and their group.
+    credentials: Option<(Integer, [Integer; 3])>,
+    /// The pointer to what its threads share, and their count there.
+    signal: Option<(Integer, Integer)>,
+    is_old: bool,
+}
+
+/// Before Linux 3.14 the list has no head, and runs through the first thread.
+struct ThreadsLayout {
+    head: Option<u64>,
+    link: u64,
+}
+
+impl Layout for ThreadsLayout {
+    fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        Ok(match kernel.offset("task_struct.thread_node") {
+            Ok(link) => Self { head: Some(kernel.offset("signal_struct.thread_head")?), link },
+            Err(_) => Self { head: None, link: kernel.offset("task_struct.thread_group")? },
+        })
+    }
 }
 
 impl Layout for ProcessLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         let task = kernel.structure("task_struct")?;
-        let (credentials, signal) = (task.require("real_cred")?, task.require("signal")?);
+        let known = |path| kernel.integer(path).ok();
+        let ids = || Some([known("cred.uid")?, known("cred.euid")?, known("cred.gid")?]);
         Ok(Self {
             thread_id: task.integer("pid")?,
             parent: task.integer("real_parent")?,
             flags: task.integer("flags")?,
             mm: task.integer("mm")?,
-            credentials: credentials.integer()?,
-            uid: credentials.pointee()?.integer("uid")?,
-            euid: credentials.pointee()?.integer("euid")?,
-            gid: credentials.pointee()?.integer("gid")?,
-            signal: signal.integer()?,
-            thread_count: signal.pointee()?.integer("nr_threads")?,
-            threads: signal.pointee()?.offset("thread_head")?,
-            thread_link: task.offset("thread_node")?,
+            credentials: known("task_struct.real_cred").zip(ids()),
+            signal: known("task_struct.signal").zip(known("signal_struct.nr_threads")),
+            is_old: kernel.is_before((4, 14)),
         })
     }
 }
@@ -165,13 +173,22 @@ impl Tasks<'_, '_> {
 
     /// The threads of a process, its first included. `so_far` tasks count against the limit.
     pub fn threads(&self, process: TaskId, so_far: usize) -> Result<Walk<TaskId>, Missing> {
-        let layout = self.look.kernel.layout::<ProcessLayout>()?;
+        let (layout, signal) = (
+            self.look.kernel.layout::<ThreadsLayout>()?,
+            self.look.kernel.layout::<ProcessLayout>()?.signal,
+        );
         Ok(Walk::gather(|items| {
-            let head = self.look.pointer(process.address, layout.signal)? + layout.threads;
+            let head = match layout.head.zip(signal) {
+                Some((head, (signal, _))) => self.look.pointer(process.address, signal)? + head,
+                None => {
+                    items.push(process);
+                    process.address + layout.link
+                }
+            };
             self.layout.list.walk(
                 self.look,
                 head,
-                layout.thread_link,
+                layout.link,
                 MAX_TASKS.saturating_sub(so_far),
                 items,
                 |thread| self.id(thread),
@@ -184,6 +201,11 @@ impl Tasks<'_, '_> {
         let behind = |pointer, member| {
             Some(look.integer(look.pointer(task, pointer).ok()?, member).ok()? as u32)
         };
+        let id_number = |index: usize| {
+            layout.credentials.and_then(|(pointer, ids)| behind(pointer, ids[index]))
+        };
+        let (state, exit_state) =
+            (look.integer(task, self.layout.state)?, look.integer(task, self.layout.exit_state)?);
         let flags = look.integer(task, layout.flags)?;
         let kernel_thread = flags & PF_KTHREAD != 0;
         let name = self.name(task)?.name();
@@ -194,20 +216,27 @@ impl Tasks<'_, '_> {
             pid: id.pid,
             tid: look.integer(task, layout.thread_id)? as u32,
             ppid: behind(layout.parent, self.layout.pid),
-            uid: behind(layout.credentials, layout.uid),
-            euid: behind(layout.credentials, layout.euid),
-            gid: behind(layout.credentials, layout.gid),
+            uid: id_number(0),
+            euid: id_number(1),
+            gid: id_number(2),
             name: if kernel_thread {
                 self.kthread_name(task, flags, &name).unwrap_or(name)
             } else {
                 name
             },
             state: ProcessState::new(
-                look.integer(task, self.layout.state)?,
-                look.integer(task, self.layout.exit_state)?,
+                // Before Linux 4.14 the higher bits had other meanings, and were not shown.
+                if layout.is_old { state & 0xf } else { state },
+                if exit_state == 0 {
+                    0
+                } else if exit_state == self.layout.dead {
+                    EXIT_DEAD
+                } else {
+                    EXIT_ZOMBIE
+                },
             ),
             kernel_thread,
-            threads: behind(layout.signal, layout.thread_count),
+            threads: layout.signal.and_then(|(signal, count)| behind(signal, count)),
             started_after,
             start_time: look.time().ok().map(|time| time.booted + started_after),
             resident_bytes: if mm.is_null() { Some(0) } else { self.resident_bytes(mm).ok() },

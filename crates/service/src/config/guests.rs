@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use exoscope::{CheckName, CheckOptions, KernelFile, WatchOptions};
+use exoscope::{CheckName, CheckOptions, KernelFile, Profile, WatchOptions};
 use serde::{Deserialize, Serialize};
 
 use super::DAY;
@@ -33,6 +33,7 @@ pub struct GuestSection {
     pub allow: Vec<String>,
     pub allow_files: Vec<PathBuf>,
     pub kernel: Option<PathBuf>,
+    pub profile: Option<PathBuf>,
     pub registers: Option<bool>,
     pub max_findings: Option<usize>,
     pub max_events: Option<u32>,
@@ -48,6 +49,7 @@ pub(crate) struct Settings {
     delays: Vec<Option<Duration>>,
     allow: Vec<String>,
     kernel: Option<PathBuf>,
+    profile: Option<PathBuf>,
     registers: bool,
     max_findings: usize,
     pub max_events: u32,
@@ -82,6 +84,7 @@ impl Settings {
             delays: CheckName::ALL.iter().map(delay).collect(),
             allow: sections.iter().flat_map(|section| section.allow.clone()).collect(),
             kernel: latest().find_map(|section| section.kernel.clone()),
+            profile: latest().find_map(|section| section.profile.clone()),
             registers: latest().find_map(|section| section.registers).unwrap_or(false),
             max_findings: latest()
                 .find_map(|section| section.max_findings)
@@ -101,6 +104,15 @@ impl Settings {
             .iter()
             .zip(&self.delays)
             .filter_map(|(&check, delay)| Some((check, (*delay)?)))
+    }
+
+    /// This reads the file, if there is one.
+    pub fn profile(&self) -> Result<Option<Profile>, String> {
+        self.profile
+            .as_deref()
+            .map(Profile::open)
+            .transpose()
+            .map_err(|error| format!("its profile: {error}"))
     }
 
     /// This reads the kernel's file, if there is one.

@@ -153,7 +153,14 @@ fn complete_guests(
         line.parse::<AllowList>()
             .map_err(|error| format!("entry {number} of `allow`: {}", cause(error)))?;
     }
-    anchor(folder, section.allow_files.iter_mut().map(Some).chain([section.kernel.as_mut()]));
+    anchor(
+        folder,
+        section
+            .allow_files
+            .iter_mut()
+            .map(Some)
+            .chain([section.kernel.as_mut(), section.profile.as_mut()]),
+    );
     for path in &section.allow_files {
         section
             .allow
@@ -163,6 +170,9 @@ fn complete_guests(
     *room = room.checked_sub(size).ok_or_else(|| {
         format!("the allow-lists together exceed the limit of {} MiB", MAX_ALLOW_LIST >> 20)
     })?;
+    if let Some(path) = &section.profile {
+        exoscope::Profile::open(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    }
     if let Some(path) = &section.kernel {
         KernelFile::open(path).map_err(|error| format!("{}: {error}", path.display()))?;
     }

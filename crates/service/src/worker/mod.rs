@@ -84,6 +84,7 @@ fn do_job(
             let board = Board::map(&next()?.into()).map_err(broken)?;
             let options = settings
                 .check_options()
+                .and_then(|checks| Ok((checks, settings.profile()?)))
                 .map_err(|cause| Error::new(cause, "mend the configuration"))?;
             confine(0)?;
             Watching::new(supervisor.clone(), borrower, board, settings, options, effort, render)?

@@ -58,7 +58,7 @@ impl Watching {
         borrower: Borrower,
         board: Board,
         settings: Settings,
-        options: CheckOptions,
+        (options, profile): (CheckOptions, Option<exoscope::Profile>),
         effort: Effort,
         render: fn(&Event) -> Option<Worded>,
     ) -> Result<Self, Error> {
@@ -67,6 +67,7 @@ impl Watching {
         let mut watcher =
             Watcher::new(borrower.open().map_err(broken)?, settings.interval, patience, options);
         watcher.archive = Some(supervisor.clone());
+        watcher.profile = profile;
         watcher.may_scan = effort != Effort::Quick;
         Ok(Self {
             supervisor,

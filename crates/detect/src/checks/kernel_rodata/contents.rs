@@ -30,8 +30,11 @@ impl<'l, 'a> DataJudge<'l, 'a> {
     fn foreign_pointers(&self, start: VirtAddr, live: &[u8]) -> Vec<usize> {
         let look = self.places.look;
         let Ok(image) = look.kernel.image() else { return Vec::new() };
+        // With 32 bits, too many numbers look like such an address.
+        let area = if look.kernel.word() == 8 { look.module_area() } else { return Vec::new() };
         let is_foreign = |value: VirtAddr| {
-            image.module_area.contains(&value)
+            area.contains(&value)
+                && !image.whole.contains(&value)
                 && value.0.trailing_zeros() < MASK_ZEROS
                 && look.space.translate(value).is_ok()
                 && self.places.is_entry(value)
@@ -53,7 +56,9 @@ impl<'l, 'a> DataJudge<'l, 'a> {
     ) -> Finding {
         let shown = |bytes: &[u8]| hex::encode(&bytes[..bytes.len().min(SHOWN_BYTES)]);
         let (place, found) = (self.places.name(at), shown(live));
-        let target = live.first_chunk().map(|&word| VirtAddr(u64::from_le_bytes(word)));
+        let target = live
+            .first_chunk()
+            .map(|&word| self.places.look.kernel.wrap(VirtAddr(u64::from_le_bytes(word))));
         let target = target
             .filter(|&target| expected.is_none() || self.places.owner(target).is_some())
             .map(|target| (target, self.places.name(target)));

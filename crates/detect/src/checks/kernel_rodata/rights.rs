@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use exoscope_linux::{Look, ModuleState, Phase, RegionKind, Unreadable, whole_pages};
-use exoscope_memory::x86_64::Mapping;
-use exoscope_memory::{CHUNK_SIZE, VirtAddr};
+use exoscope_memory::{CHUNK_SIZE, Mapping, VirtAddr};
 
 use crate::checks::places::Places;
 use crate::{CheckName, Finding};
@@ -32,8 +31,8 @@ pub(super) fn suspects(look: &Look<'_>) -> Result<Vec<Finding>, Unreadable> {
             writable(&aliases, alias - section.start, "the map of all RAM", &mut stretches);
         }
     }
-    if let Some(modules) = look.modules().ok().filter(|_| is_protected) {
-        let area = mappings(look, image.module_area.clone());
+    if let Some(modules) = look.modules().ok().filter(|_| look.protects_modules()) {
+        let area = mappings(look, look.module_area());
         for module in modules.list().items.iter().filter(|module| module.state == ModuleState::Live)
         {
             let Some(memory) = modules

@@ -1,12 +1,11 @@
 //! `x64_sys_call`, whose branches have taken the place of the table of system calls.
 
-use exoscope_linux::x86::{SyscallTable, syscall_name};
+use exoscope_linux::{Calls, SyscallTable};
 use exoscope_memory::VirtAddr;
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 
 use super::Flaw;
 use crate::checks::places::Places;
-use crate::checks::syscall_table::function_name;
 
 /// A binary search among 500 calls takes some 30 instructions.
 const MAX_STEPS: usize = 4096;
@@ -22,14 +21,16 @@ pub(super) fn flaws(places: &Places<'_, '_>, start: VirtAddr, code: &[u8]) -> Op
         let (at, target) = follow(entry, code, number as u32)?;
         let target = look.entered_at(target);
         // Where the table is what was changed, its own check says so.
-        let name = function_name(number)
-            .filter(|name| target != listed && symbols.address(name).is_some());
+        let name = (target != listed)
+            .then(|| Calls::X86_64.functions(symbols, number).next())
+            .flatten()
+            .map(|function| function.0);
         let is_right = target == listed
             || name.as_deref().map_or_else(
                 || symbols.is_at("__x64_sys_ni_syscall", target),
                 |name| symbols.is_at(name, target),
             );
-        let call = syscall_name(number).map(|call| format!(" ({call})")).unwrap_or_default();
+        let call = Calls::X86_64.name(number).map(|call| format!(" ({call})")).unwrap_or_default();
         (!is_right).then(|| Flaw {
             at,
             reason: "dispatch",

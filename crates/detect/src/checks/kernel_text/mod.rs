@@ -1,6 +1,8 @@
 //! Kernel or module code that the kernel's own patching does not explain.
 
+mod arm64;
 mod dispatch;
+mod forms;
 mod functions;
 mod probes;
 mod sites;
@@ -164,15 +166,18 @@ impl<'a> Judge<'a> for TextJudge<'_, 'a> {
                 sample.is_patching,
                 &mut verdict,
             ));
-            before
-                .iter_mut()
-                .for_each(|before| sites::cover(&live[offset..], &mut before[offset..]));
+            before.iter_mut().for_each(|before| {
+                forms::cover(look.kernel, &live[offset..], &mut before[offset..])
+            });
             if let Some(shipped) = shipped
                 .as_mut()
                 .filter(|shipped| self.sites.is_shipped(look, site, &shipped[offset..]))
             {
-                sites::cover(&live[offset..], &mut shipped[offset..]);
+                forms::cover(look.kernel, &live[offset..], &mut shipped[offset..]);
             }
+        }
+        if let Some(before) = &mut before {
+            self.cover_users(&notes.sites, start, live, before, sample.is_patching, &mut verdict);
         }
         if let (Some(reference), Some(shipped)) = (reference, &mut shipped) {
             reference.apply_boot_patches(look, start, live, shipped);
@@ -231,6 +236,38 @@ impl<'l, 'a> TextJudge<'l, 'a> {
             probes: Probes::default(),
             ftrace_sites: OnceCell::new(),
             lock_prefixes: OnceCell::new(),
+        }
+    }
+
+    /// Excuses the pointers that arm64 keeps before its functions. One may precede the next slice's first.
+    fn cover_users(
+        &self,
+        sites: &[Site],
+        start: VirtAddr,
+        live: &[u8],
+        before: &mut [u8],
+        is_patching: bool,
+        verdict: &mut Verdict,
+    ) {
+        let look = self.places.look;
+        let later = sites[sites.partition_point(|site| site.address < start)..]
+            .iter()
+            .filter(|site| site.kind == SiteKind::Ftrace);
+        let places = later
+            .map_while(|site| arm64::user_of_site(look, site.address))
+            .filter(|&place| place >= start);
+        for offset in places
+            .map(|place| (place - start) as usize)
+            .take_while(|offset| offset + 8 <= live.len())
+        {
+            let (old, new) = (&mut before[offset..offset + 8], &live[offset..offset + 8]);
+            let is_user =
+                || self.sites.is_user(look, VirtAddr(u64::from_le_bytes(new.as_chunks().0[0])));
+            if old != new && (is_user() || is_patching) {
+                (verdict.rests_on_records, verdict.is_provisional) =
+                    (true, verdict.is_provisional || !is_user());
+                old.copy_from_slice(new);
+            }
         }
     }
 

@@ -9,6 +9,8 @@ use exoscope_memory::{ReadError, ReadPlan, VirtAddr};
 
 use crate::checks::patrol::Sample;
 
+/// `brk #4`.
+const ARM_BREAK: [u8; 4] = [0x80, 0, 0x20, 0xd4];
 const JUMP: u8 = 0xe9;
 /// Reading a long table of probes may take a tenth of the time at most.
 const REST_PER_READ: u32 = 10;
@@ -56,8 +58,16 @@ fn table(look: &Look<'_>) -> (Vec<Kprobe>, Instant) {
 }
 
 fn remove(probe: &Kprobe, code: &mut [u8]) -> bool {
+    if let Some(instruction) =
+        code.first_chunk_mut().filter(|word| **word == ARM_BREAK && probe.replaced > 0xff)
+    {
+        *instruction = probe.replaced.to_le_bytes();
+        return true;
+    }
     // One that goes through ftrace has saved no byte.
-    let Some((first, rest)) = code.split_first_mut().filter(|_| probe.first_byte != 0) else {
+    let Some((first, rest)) =
+        code.split_first_mut().filter(|_| (1..=0xff).contains(&probe.replaced))
+    else {
         return false;
     };
     let jump = probe.detour.zip(rest.first_chunk_mut()).filter(|((target, _), offset)| {
@@ -68,6 +78,6 @@ fn remove(probe: &Kprobe, code: &mut [u8]) -> bool {
         (INT3, None) => {}
         _ => return false,
     }
-    *first = probe.first_byte;
+    *first = probe.replaced as u8;
     true
 }

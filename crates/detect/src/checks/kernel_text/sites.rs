@@ -5,54 +5,10 @@ use std::cell::OnceCell;
 use exoscope_linux::{FtraceState, Look, Owner, RegionKind, Site, SiteKind};
 use exoscope_memory::VirtAddr;
 
-use super::Flaw;
+use super::forms::{Form, form};
+use super::{Flaw, arm64};
 use crate::checks::patrol::Verdict;
 use crate::checks::places::Places;
-
-/// The instructions that stand in for a call of these functions.
-const INLINED: [(&[u8], &[&str]); 4] = [
-    (&[0x2e, 0x2e, 0x2e, 0x31, 0xc0], &["__static_call_return0"]),
-    (&[0x66, 0x66, 0x48, 0x31, 0xc0], &["__static_call_return0"]),
-    (&[0x67, 0x48, 0x0f, 0xb9, 0x3a], &["__WARN_trap"]),
-    (&[0x3e, 0x3e, 0xc6, 0x07, 0x00], &["__raw_callee_save___native_queued_spin_unlock"]),
-];
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Form {
-    Nop,
-    Call(VirtAddr),
-    /// With or without a condition.
-    Jump(VirtAddr),
-    Return,
-    Inlined(&'static [&'static str]),
-    /// What covers a site while its other bytes are written.
-    Trap,
-}
-
-/// The form at the start of some code, and its length.
-fn form(at: VirtAddr, code: &[u8]) -> Option<(Form, usize)> {
-    let target =
-        |len: u64, offset: [u8; 4]| at + len + i64::from(i32::from_le_bytes(offset)) as u64;
-    Some(match *code {
-        [0x66, 0x90, ..] => (Form::Nop, 2),
-        [0x0f, 0x1f, 0x44, 0, 0, ..] | [0x66, 0x66, 0x66, 0x66, 0x90, ..] => (Form::Nop, 5),
-        [0xeb, offset, ..] => (Form::Jump(at + 2 + i64::from(offset as i8) as u64), 2),
-        [0xe8, a, b, c, d, ..] => (Form::Call(target(5, [a, b, c, d])), 5),
-        [0xe9, a, b, c, d, ..] => (Form::Jump(target(5, [a, b, c, d])), 5),
-        [0x0f, 0x80..=0x8f, a, b, c, d, ..] => (Form::Jump(target(6, [a, b, c, d])), 6),
-        [0xc3, 0xcc | 0x90, 0xcc | 0x90, 0xcc | 0x90, 0xcc | 0x90, ..] => (Form::Return, 5),
-        [0xcc, ..] => (Form::Trap, code.len().min(6)),
-        _ => (Form::Inlined(INLINED.iter().find(|known| code.starts_with(known.0))?.1), 5),
-    })
-}
-
-/// Copies a site into other code, so that it makes no difference. No site grows.
-pub(super) fn cover(live: &[u8], other: &mut [u8]) {
-    let len = |code| form(VirtAddr(0), code).map(|(_, len)| len);
-    if let Some(len) = len(live).min(len(other)) {
-        other[..len].copy_from_slice(&live[..len]);
-    }
-}
 
 #[derive(Default)]
 pub(super) struct SiteJudge {
@@ -89,13 +45,14 @@ impl SiteJudge {
         is_patching: bool,
         verdict: &mut Verdict,
     ) -> Option<Flaw> {
-        let (look, form) = (places.look, form(site.address, code).map(|(form, _)| form));
+        let (look, form) =
+            (places.look, form(places.look.kernel, site.address, code).map(|(form, _)| form));
         let fit = match (site.kind, form) {
             (_, None) => Fit::None,
             (_, Some(Form::Trap)) => Fit::Stale,
             (SiteKind::Ftrace, Some(form)) => {
                 verdict.rests_on_records |= form != Form::Nop;
-                self.at_entry(places, site.address, form)
+                self.at_entry(places, site.address, arm64::past_veneer(look, form))
             }
             (SiteKind::FtraceDispatch, Some(form)) => self.in_dispatch(look, form),
             (SiteKind::JumpLabel { target, key, is_inverted }, Some(form)) => {
@@ -135,11 +92,19 @@ impl SiteJudge {
         Some(Flaw { at: site.address, reason, words: format!("is a forged {what}{leads}"), target })
     }
 
+    /// Whether this is a user of ftrace, or what stands for all of them or none.
+    pub fn is_user(&self, look: &Look<'_>, ops: VirtAddr) -> bool {
+        ["ftrace_nop_ops", "ftrace_list_ops"]
+            .iter()
+            .any(|name| look.kernel.symbols.is_at(name, ops))
+            || self.ftrace(look).ops.iter().any(|user| user.address == ops)
+    }
+
     /// Whether the kernel's file has this site too. Only the list of ftrace's is the guest's word.
     pub fn is_shipped(&self, look: &Look<'_>, site: &Site, shipped: &[u8]) -> bool {
         let fentry = self.fentry.get_or_init(|| look.kernel.symbols.address("__fentry__"));
         site.kind != SiteKind::Ftrace
-            || form(site.address, shipped)
+            || form(look.kernel, site.address, shipped)
                 .is_some_and(|(form, _)| form == Form::Nop || Some(form) == fentry.map(Form::Call))
     }
 

@@ -1,11 +1,11 @@
 //! Branches that leave the code which a function is linked to.
 
 use exoscope_linux::{Owner, Site, thunk_register};
-use exoscope_memory::VirtAddr;
+use exoscope_memory::{Architecture, VirtAddr};
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, OpKind, Register};
 
-use super::Flaw;
 use super::functions::Functions;
+use super::{Flaw, arm64};
 use crate::checks::places::Places;
 
 /// The first such branch of each function, outside the sites that are patched.
@@ -17,7 +17,31 @@ pub(super) fn flaws(
     code: &[u8],
 ) -> Vec<Flaw> {
     let Ok(image) = places.look.kernel.image() else { return Vec::new() };
-    let mut decoder = Decoder::with_ip(64, code, start.0, DecoderOptions::NONE);
+    let is_foreign = |from: VirtAddr, target: VirtAddr| {
+        !image.whole.contains(&target)
+            && !functions.range().contains(&target)
+            && sites.binary_search_by_key(&from, |site| site.address).is_err()
+            && is_stray(places, functions, target)
+    };
+    let flaw = |at, target| Flaw {
+        at,
+        reason: "branch",
+        words: format!("branches out to {}", places.name(target)),
+        target: Some(target),
+    };
+    if places.look.kernel.architecture() == Architecture::Arm64 {
+        let words = code.as_chunks().0;
+        let branches = (0..words.len()).filter_map(|index| {
+            let at = start + 4 * index as u64;
+            Some((at, arm64::branch(places.look, at, &words[index..])?))
+        });
+        return branches
+            .filter(|&(at, target)| is_foreign(at, target))
+            .map(|(at, target)| flaw(at, target))
+            .collect();
+    }
+    let mut decoder =
+        Decoder::with_ip(8 * places.look.kernel.word() as u32, code, start.0, DecoderOptions::NONE);
     let (mut flaws, mut at, end) = (Vec::new(), start, start + code.len() as u64);
     let (mut instruction, mut carried) = (Instruction::new(), None);
     while at < end && decoder.set_position((at - start) as usize).is_ok() {
@@ -29,13 +53,8 @@ pub(super) fn flaws(
             let Some((from, target)) = branch(places, functions, &mut carried, &instruction) else {
                 continue;
             };
-            let is_near = image.whole.contains(&target) || functions.range().contains(&target);
-            if !is_near
-                && sites.binary_search_by_key(&from, |site| site.address).is_err()
-                && is_stray(places, functions, target)
-            {
-                let words = format!("branches out to {}", places.name(target));
-                flaws.push(Flaw { at: from, reason: "branch", words, target: Some(target) });
+            if is_foreign(from, target) {
+                flaws.push(flaw(from, target));
                 break;
             }
         }
@@ -68,11 +87,15 @@ fn branch(
             *carried = Some(Carried { from, value: instruction.immediate(1), register });
             return None;
         }
-        Code::Pushq_imm32 => {
+        Code::Mov_r32_imm32 if places.look.kernel.word() == 4 => {
+            *carried = Some(Carried { from, value: instruction.immediate(1), register });
+            return None;
+        }
+        Code::Pushq_imm32 | Code::Pushd_imm32 => {
             *carried = Some(Carried { from, value: instruction.immediate(0), register: None });
             return None;
         }
-        Code::Push_r64 => {
+        Code::Push_r64 | Code::Push_r32 => {
             *carried = held_in(register).map(|held| Carried { register: None, ..held });
             return None;
         }
@@ -85,8 +108,10 @@ fn branch(
                 .map(|held| Carried { value: high | held.value & 0xffff_ffff, ..held });
             return None;
         }
-        Code::Retnq => held_in(None).map(|held| (held.from, held.value))?,
-        Code::Jmp_rm64 | Code::Call_rm64 if register.is_some() => {
+        Code::Retnq | Code::Retnd => held_in(None).map(|held| (held.from, held.value))?,
+        Code::Jmp_rm64 | Code::Call_rm64 | Code::Jmp_rm32 | Code::Call_rm32
+            if register.is_some() =>
+        {
             held_in(register).map(|held| (held.from, held.value))?
         }
         // Its target lies among the code.
@@ -95,8 +120,8 @@ fn branch(
                 .filter(|slot| functions.range().contains(slot))?;
             (from, places.look.follow(slot).ok()?.0)
         }
-        _ if instruction.op0_kind() == OpKind::NearBranch64 => {
-            let target = instruction.near_branch64();
+        _ if matches!(instruction.op0_kind(), OpKind::NearBranch64 | OpKind::NearBranch32) => {
+            let target = instruction.near_branch_target();
             let held = before.filter(|held| is_thunk_for(places, VirtAddr(target), held));
             held.map_or((from, target), |held| (held.from, held.value))
         }
@@ -127,6 +152,14 @@ fn is_stray(places: &Places<'_, '_>, functions: &Functions, target: VirtAddr) ->
     let mut code = [0; 4];
     // Data among the code decodes as branches to nowhere.
     if places.look.space.read(target, &mut code).is_err() || thunk_register(&code).is_some() {
+        return false;
+    }
+    // Elsewhere than on x86-64, much else is mapped within a branch's reach.
+    let look = places.look;
+    if look.kernel.architecture() != Architecture::X86_64
+        && !(look.module_area().contains(&target)
+            && look.mapping(target).is_some_and(|mapping| mapping.executable))
+    {
         return false;
     }
     match (functions.module(), places.owner(target)) {

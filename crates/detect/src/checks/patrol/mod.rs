@@ -186,6 +186,7 @@ impl<N> Patrol<N> {
         judge: &J,
     ) -> Result<Observation, Unreadable> {
         let (look, now) = (judge.look(), Instant::now());
+        look.kernel.ensure_described()?;
         look.kernel.image()?;
         let (period, budget) = match self.purpose {
             Purpose::Probe => return Ok(Observation::default()),
@@ -254,6 +255,7 @@ impl<N> Patrol<N> {
         now: Instant,
     ) -> Result<(), Unreadable> {
         let (look, image) = (judge.look(), judge.look().kernel.image()?);
+        look.kernel.ensure_described()?;
         self.gaps.clear();
         if self.areas.is_empty() {
             if look.phase() == Ok(Phase::Booting) {

@@ -38,7 +38,7 @@ impl Check for TracingHooks {
     }
 
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
-        look.kernel.types()?;
+        look.kernel.ensure_described()?;
         look.kernel.image()?;
         Ok(self.observe(look))
     }

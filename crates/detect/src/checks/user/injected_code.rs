@@ -266,7 +266,7 @@ impl Visit<'_, '_, '_> {
     }
 }
 
-/// Whether these bytes start a 64-bit ELF image with an executable segment this far from its start.
+/// Whether these bytes start an ELF image with an executable segment this far from its start.
 fn has_code_at(header: &[u8], distance: u64) -> bool {
     const PT_LOAD: u64 = 1;
     const PF_X: u64 = 1;
@@ -276,13 +276,15 @@ fn has_code_at(header: &[u8], distance: u64) -> bool {
     if !header.starts_with(&ELF_MAGIC) || header.len() < 64 {
         return false;
     }
-    let table = header.get(field(header, 32, 8) as usize..).unwrap_or_default();
-    let segments = table.chunks_exact(56).take(field(header, 56, 2) as usize);
+    // The size of a word and of a segment's entry, and where an entry has its flags.
+    let (word, size, flags) = if header[4] == 1 { (4, 32, 24) } else { (8, 56, 4) };
+    let table = header.get(field(header, 24 + word, word) as usize..).unwrap_or_default();
+    let segments = table.chunks_exact(size).take(field(header, 32 + 3 * word, 2) as usize);
     let mut loaded = segments.filter(|segment| field(segment, 0, 4) == PT_LOAD).peekable();
-    let page = |segment: &[u8]| field(segment, 16, 8) / PAGE_SIZE;
+    let page = |segment: &[u8]| field(segment, 2 * word, word) / PAGE_SIZE;
     let first = loaded.peek().map_or(0, |segment| page(segment));
     loaded.any(|segment| {
-        field(segment, 4, 4) & PF_X != 0
+        field(segment, flags, 4) & PF_X != 0
             && page(segment).wrapping_sub(first) == distance / PAGE_SIZE
     })
 }

@@ -6,7 +6,7 @@ use exoscope_types::Integer;
 use crate::kernel::Layout;
 use crate::{Kernel, Look, Missing, Unreadable};
 
-/// `NR_CPUS` is no higher on x86.
+/// `NR_CPUS` is no higher on any processor.
 const MAX_CPUS: u32 = 8192;
 /// `X86_FEATURE_SMEP` and `X86_FEATURE_SMAP` lie in the word of CPUID's seventh leaf.
 const FEATURE_WORD: u64 = 9;
@@ -23,7 +23,10 @@ impl Layout for CpuLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
         Ok(Self {
             count: kernel.symbols.require("nr_cpu_ids")?,
-            online: kernel.symbols.require("__cpu_online_mask")?,
+            online: kernel
+                .symbols
+                .require("cpu_online_bits")
+                .or(kernel.symbols.require("__cpu_online_mask"))?,
             offsets: kernel.symbols.require("__per_cpu_offset")?,
         })
     }
@@ -31,7 +34,8 @@ impl Layout for CpuLayout {
 
 struct ProtectionLayout {
     features: VirtAddr,
-    shadow: VirtAddr,
+    /// Linux 4.0 began to keep it.
+    shadow: Option<VirtAddr>,
 }
 
 impl Layout for ProtectionLayout {
@@ -40,7 +44,10 @@ impl Layout for ProtectionLayout {
             kernel.member("cpuinfo_x86.x86_capability")?.array()?.element(FEATURE_WORD)?;
         Ok(Self {
             features: kernel.symbols.require("boot_cpu_data")? + features.offset(),
-            shadow: kernel.symbols.require("cpu_tlbstate")? + kernel.offset("tlb_state.cr4")?,
+            shadow: match kernel.offset("tlb_state.cr4") {
+                Err(_) if kernel.is_before((4, 0)) => None,
+                offset => Some(kernel.symbols.require("cpu_tlbstate")? + offset?),
+            },
         })
     }
 }
@@ -65,10 +72,15 @@ pub struct Cpu {
     /// The kernel's number for it.
     pub number: u32,
     /// How far its own variables lie from their symbols.
-    pub(crate) offset: u64,
+    offset: u64,
 }
 
 impl Look<'_> {
+    /// Where a CPU has its own copy of a variable.
+    pub(crate) fn per_cpu(&self, variable: VirtAddr, cpu: Cpu) -> VirtAddr {
+        self.kernel.wrap(variable + cpu.offset)
+    }
+
     /// The CPUs that are online.
     pub fn cpus(&self) -> Result<Vec<Cpu>, Unreadable> {
         let layout = self.kernel.layout::<CpuLayout>()?;
@@ -76,7 +88,7 @@ impl Look<'_> {
         for number in 0..self.space.word::<u32>(layout.count)?.min(MAX_CPUS) {
             let index = u64::from(number);
             if self.space.word::<u8>(layout.online + index / 8)? >> (index % 8) & 1 != 0 {
-                cpus.push(Cpu { number, offset: self.space.word(layout.offsets + 8 * index)? });
+                cpus.push(Cpu { number, offset: self.long(self.slot(layout.offsets, index))? });
             }
         }
         Ok(cpus)
@@ -92,16 +104,19 @@ impl Look<'_> {
     }
 
     /// The copy of a CPU's CR4 from which the kernel writes that register, and its address.
-    pub fn cr4_shadow(&self, cpu: Cpu) -> Result<(u64, VirtAddr), Unreadable> {
-        let address = self.kernel.layout::<ProtectionLayout>()?.shadow + cpu.offset;
-        Ok((self.space.word(address)?, address))
+    pub fn cr4_shadow(&self, cpu: Cpu) -> Result<Option<(u64, VirtAddr)>, Unreadable> {
+        let Some(shadow) = self.kernel.layout::<ProtectionLayout>()?.shadow else {
+            return Ok(None);
+        };
+        let address = self.per_cpu(shadow, cpu);
+        Ok(Some((self.long(address)?, address)))
     }
 
     /// The CPUs that have a task to run. Each of them wants its timer to tick.
     pub fn busy_cpus(&self) -> Result<Vec<u32>, Unreadable> {
         let layout = self.kernel.layout::<QueueLayout>()?;
         let is_busy = |cpu: &Cpu| -> Result<bool, ReadError> {
-            Ok(self.integer(layout.queues + cpu.offset, layout.runnable)? != 0)
+            Ok(self.integer(self.per_cpu(layout.queues, *cpu), layout.runnable)? != 0)
         };
         let cpus = self.cpus()?.into_iter();
         Ok(cpus.filter(|cpu| is_busy(cpu) == Ok(true)).map(|cpu| cpu.number).collect())
