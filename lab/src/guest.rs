@@ -1,7 +1,7 @@
 //! A running guest: its shell and its monitor.
 
 use std::cell::RefCell;
-use std::fs;
+
 use std::ops::Deref;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -82,6 +82,14 @@ impl Guest {
         self.exchange(r#"kexec /vmlinuz /tmp/next "$(cat /proc/cmdline)""#, "@@ready").map(drop)
     }
 
+    /// Crashes the kernel, and waits for the shell of the one that it had loaded for that case, which
+    /// is `/vmlinuz` with these folders of the first one's.
+    pub fn crash_into_kdump(&self, folders: &str) -> Result<()> {
+        self.run(&format!("cd / && (find init bin {folders}; echo dev; echo proc; echo sys; echo tmp) | cpio -o -H newc >/tmp/next"))?;
+        self.run(r#"kexec /vmlinuz /tmp/next "$(cat /proc/cmdline) nr_cpus=1 reset_devices" crash"#)?;
+        self.exchange("echo c >/proc/sysrq-trigger", "@@ready").map(drop)
+    }
+
     /// Resets the machine with no warning to the kernel, and waits for the next shell.
     pub fn reset(&self) -> Result<()> {
         self.qmp("system_reset", json!({}))?;
@@ -114,11 +122,7 @@ impl Guest {
 
     /// Has QEMU write an ELF dump.
     pub fn dump_elf(&self) -> Result<PathBuf> {
-        let path = self.folder().join("dump");
-        let _ = fs::remove_file(&path);
-        let protocol = format!("file:{}", path.display());
-        self.qmp("dump-guest-memory", json!({"paging": false, "protocol": protocol}))?;
-        Ok(path)
+        self.dump_as("elf")
     }
 
     /// Has QEMU write the first `mib` of physical addresses as a raw image.

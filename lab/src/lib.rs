@@ -11,6 +11,7 @@ mod debian;
 mod fixtures;
 mod guest;
 mod host;
+pub mod imagers;
 mod initramfs;
 pub mod jetstream;
 mod jobs;

@@ -55,8 +55,14 @@ impl Volatility {
         )?;
         let folder = tempfile::tempdir()?;
         fs::create_dir_all(folder.path().join("symbols/linux"))?;
-        fs::write(folder.path().join("symbols/linux/kernel.json"), table.to_string())?;
-        Ok(Self { environment, folder })
+        let volatility = Self { environment, folder };
+        fs::write(volatility.table(), table.to_string())?;
+        Ok(volatility)
+    }
+
+    /// The file of its symbol table.
+    pub fn table(&self) -> PathBuf {
+        self.folder.path().join("symbols/linux/kernel.json")
     }
 
     /// The rows that a plugin, such as `linux.pslist`, gives for an image. It fetches nothing.

@@ -37,12 +37,12 @@ fn files_that_hold_no_guest_are_refused_with_the_cause() -> Result {
     assert_refused(folder.path(), "not a regular file");
     assert_refused(file("empty", b""), "empty");
     assert_refused(file("text", b"hello\n"), "only 6 bytes");
-    assert_refused(file("zeros", &vec![0; 64 << 20]), "no running x86-64 Linux kernel");
-    assert_refused(file("random", &random), "no running x86-64 Linux kernel");
+    assert_refused(file("zeros", &vec![0; 64 << 20]), "no running Linux kernel");
+    assert_refused(file("random", &random), "encrypted");
     assert_refused(PROGRAM, "not a memory dump");
 
     File::create(folder.path().join("sparse"))?.set_len(1 << 40)?;
-    assert_refused(folder.path().join("sparse"), "no running x86-64 Linux kernel");
+    assert_refused(folder.path().join("sparse"), "no running Linux kernel");
     let fifo = folder.path().join("fifo");
     rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, rustix::fs::Mode::RWXU)?;
     assert_refused(fifo, "not a regular file");
@@ -79,7 +79,7 @@ fn sockets_that_are_not_qmp_are_refused_with_the_cause() -> Result {
 }
 
 #[test]
-fn a_cut_off_image_is_refused_wherever_it_ends() -> Result {
+fn a_cut_off_image_gives_what_it_holds_and_says_so() -> Result {
     let guest = Machine::new(Kernel::V6_12).boot()?;
     // KASLR moves the kernel, so most cuts are placed by it: above it, in it and below it.
     let edge = |part: &str, field: u32| -> Result<u64> {
@@ -97,7 +97,11 @@ fn a_cut_off_image_is_refused_wherever_it_ends() -> Result {
             // What is left may hold part of a kernel, and then says only that this is damaged.
             for command in COMMANDS {
                 let outcome = run(command, &image);
-                outcome.assert_error(if [380, 8].contains(&mib) { "cut off" } else { "" });
+                if mib == 8 || ["check", "watch"].contains(&command) {
+                    outcome.assert_error(if [380, 8].contains(&mib) { "cut off" } else { "" });
+                } else if outcome.status != Some(0) {
+                    outcome.assert_error("");
+                }
                 assert!(
                     outcome.stderr.contains("whole") || outcome.stderr.contains("cut off"),
                     "{outcome:?}"
@@ -133,7 +137,7 @@ fn no_cut_gives_a_finding(kernel: Kernel) -> Result {
 #[test]
 fn a_guest_that_is_not_linux_is_refused() -> Result {
     for (monitor, cause) in
-        [(Monitor::Free, "no 64-bit kernel"), (Monitor::None, "no running x86-64 Linux kernel")]
+        [(Monitor::Free, "runs no kernel"), (Monitor::None, "no running Linux kernel")]
     {
         let guest = Machine {
             kernel: None,

@@ -1,5 +1,6 @@
 //! The command and the library against real guests, with each guest's own answers as the oracle.
 
+mod architectures;
 mod bad_input;
 mod bed;
 mod checks;
@@ -11,10 +12,13 @@ mod dump;
 mod guard;
 mod host;
 mod hostile;
+mod images;
+mod inference;
 mod kernel;
 mod listings;
 mod oracle;
 mod overhead;
+mod profiles;
 mod reboots;
 mod scan;
 mod service;

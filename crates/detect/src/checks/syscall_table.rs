@@ -42,9 +42,10 @@ impl Check for SyscallTables {
         for table in &mut self.tables {
             let entries = table.table.entries(look)?;
             table.accepted.resize(entries.len(), None);
-            for (number, entry) in entries.into_iter().enumerate() {
-                if table.accepted[number] == Some(entry)
-                    || table.is_right(look.kernel, number, entry)
+            for (number, &entry) in entries.iter().enumerate() {
+ if table.accepted[number] == Some(entry)
+ || table.is_right(look.kernel, number, entry)
+ || number >= table.named && is_foreign_jump_table(&look.kernel.symbols, &entries[number..])
                 {
                     table.accepted[number] = Some(entry);
                 } else {
@@ -116,6 +117,17 @@ fn function(kernel: &Kernel, number: usize) -> Option<String> {
         .functions(&kernel.symbols, number)
         .next()
         .map(|function| function.0)
+}
+
+/// A `switch` leaves data with no symbol, which may lie between a table and the next symbol. Its entries
+/// all lead into the middle of the kernel's functions.
+fn is_foreign_jump_table(symbols: &Symbols, rest: &[VirtAddr]) -> bool {
+    let is_within = |&entry: &VirtAddr| {
+        symbols.containing(entry).is_some_and(|symbol| {
+            symbol.address != entry && symbol.kind.eq_ignore_ascii_case(&b't') && !is_syscall_code(symbols, symbol.address)
+        })
+    };
+    rest.iter().filter(|entry| !entry.is_null()).all(is_within)
 }
 
 /// A system call, or the dispatcher, whose jump table may follow the table of calls.

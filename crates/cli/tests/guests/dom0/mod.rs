@@ -4,6 +4,7 @@
 
 mod bad_input;
 mod dump;
+mod images;
 mod kernel;
 mod life;
 mod mappings;
@@ -97,6 +98,20 @@ fn unusual_lives_are_followed() -> Result {
     let mut played = Scenes::default();
     for (name, scene) in unusual::SCENES {
         played.play(name, || scene(&dom0));
+    }
+    played.verdict()
+}
+
+#[test]
+#[ignore = "slow"]
+fn what_xl_writes_is_read() -> Result {
+    let kernel = Kernel::V6_1;
+    let dom0 = Host { with_hvm: true, ..Host::new(Release::V4_17, kernel, PROGRAM) }.boot()?;
+    let mut played = Scenes::default();
+    for guest_type in [Pv, Pvh, Hvm] {
+        played.play(&format!("{guest_type:?}"), || {
+            images::core_and_save_are_read(&mut Stage::new(&dom0, Config::new(guest_type, kernel))?)
+        });
     }
     played.verdict()
 }

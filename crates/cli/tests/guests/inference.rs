@@ -1,0 +1,56 @@
+//! Each kernel's BTF is spoilt in its memory, and what is then inferred is compared with it.
+
+use exoscope_lab::{Guest, Kernel, Machine, ModuleTable, ProcessTable};
+use serde_json::{Value, json};
+
+use crate::architectures::table_checks;
+use crate::oracle::{assert_modules, assert_tasks, populate};
+use crate::support::{Outcome, Result, on_each_kernel, run};
+
+on_each_kernel!(what_is_inferred_equals_the_btf,
+    quick: linux_7 V7;
+    slow: linux_5_10 V5_10, linux_6_1 V6_1, linux_6_12 V6_12, linux_6_12_rt V6_12_RT,
+        arm64_6_12 ARM64_6_12, arm64_16k ARM64_16K, arm64_64k ARM64_64K);
+
+pub fn withhold_btf(guest: &Guest) -> Result {
+    let memory = guest.memory()?;
+    memory.write_bytes(memory.symbol("__start_BTF")?, &[0; 8]).map(drop)
+}
+
+#[track_caller]
+fn rows(outcome: &Outcome) -> Vec<Value> {
+    let warnings = outcome.warnings();
+    assert!(matches!(warnings[..], [one] if one.contains("BTF is damaged")), "{outcome:?}");
+    outcome.rows()
+}
+
+fn what_is_inferred_equals_the_btf(kernel: Kernel) -> Result {
+    let guest = Machine::new(kernel).boot()?;
+    populate(&guest)?;
+    withhold_btf(&guest)?;
+    assert_tasks(&guest, true, || Ok(rows(&run("ps --threads --json", guest.name()))))?;
+    assert_modules(&guest, &rows(&run("modules --json", guest.name())))?;
+
+    let (info, memory) = (run("info --json", guest.name()).rows().remove(0), guest.memory()?);
+    assert_eq!(info["types_from"], "inference");
+    let mut compared = 0;
+    for origin in info["origins"].as_array().unwrap() {
+        if let [structure, member] = origin["fact"].as_str().unwrap().split('.').collect::<Vec<_>>()[..] {
+            let offset = memory.offset(structure, member);
+            let offset = offset.or_else(|_| anyhow::Ok(guest.kernel()?.bit(structure, member)? / 8))?;
+            assert_eq!(origin["value"], format!("{offset:#x}"), "{origin}");
+            compared += 1;
+        }
+    }
+    assert!(compared > 35, "{info}");
+
+    let check = || run(&format!("check --json --only {}", table_checks(kernel.architecture)), guest.name());
+    assert_eq!(rows(&check()), [Value::Null; 0]);
+    memory.prepare_marks(&[])?;
+    let pid = guest.start_idle("victim")?;
+    memory.hide_process(pid, &[ProcessTable::TaskList])?;
+    memory.hide_module("dummy", &[ModuleTable::List])?;
+    let found = Vec::from_iter(rows(&check()).iter().map(|row| json!([row["check"], row["name"]])));
+    assert_eq!(found, [json!(["hidden-process", "victim"]), json!(["hidden-module", "dummy"])]);
+    Ok(())
+}
