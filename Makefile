@@ -4,7 +4,7 @@ TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 OOH_PACKAGES := g++ patch pkg-config libcap-dev libnet1-dev libnl-3-dev libprotobuf-c-dev libprotobuf-dev \
 	protobuf-c-compiler protobuf-compiler uuid-dev libtkrzw-dev liblz4-dev liblzma-dev libzstd-dev zlib1g-dev
 
-.PHONY: build deb demo demo-xen ooh ooh-build ooh-install study test test-slow bench bpbench lint setup kernels
+.PHONY: build deb demo demo-xen ooh ooh-build ooh-install study test test-slow fuzz arm64 bench bpbench lint setup kernels
 
 build:
 	$(CARGO) build --release --locked
@@ -41,8 +41,20 @@ test: kernels
 	$(CARGO) test --workspace --locked
 
 test-slow: kernels
-	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot bzip2 lz4 g++ systemd-container dpkg-dev
+	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot bzip2 lz4 g++ systemd-container dpkg-dev \
+		flex bison bc libelf-dev libssl-dev libdw-dev libbz2-dev liblzo2-dev libsnappy-dev
 	$(CARGO) test --workspace --locked -- --ignored
+
+fuzz:
+	@lab/setup.sh --only g++ dwarves
+	fuzz/run.sh $(ONLY)
+
+# For an arm64 host, from an x86-64 one. On the host itself, `make build` will do.
+arm64:
+	@lab/setup.sh --only gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	rustup target add aarch64-unknown-linux-gnu
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+		$(CARGO) build --release --locked --package exoscope-cli --target aarch64-unknown-linux-gnu
 
 bench:
 	@lab/setup.sh iproute2 strace time python3-venv g++
@@ -55,15 +67,16 @@ bpbench:
 	$(TARGET_DIR)/release/examples/bpbench $(ONLY)
 
 lint:
-	@lab/setup.sh shellcheck
+	@lab/setup.sh shellcheck g++
 	$(CARGO) fmt --check
-	$(CARGO) clippy --workspace --all-targets --locked -- --deny warnings
-	shellcheck .ci/run lab/*.sh packaging/*.sh packaging/debian/p* lab/guest/init lab/guest/*.sh lab/guest/ooh/*.sh ooh/*.sh crates/overhead/workloads/*.sh
+	$(CARGO) clippy --workspace --all-targets --features exoscope-fuzz/engine --locked -- --deny warnings
+	shellcheck .ci/run fuzz/run.sh lab/*.sh packaging/*.sh packaging/debian/p* lab/guest/init lab/guest/*.sh lab/guest/ooh/*.sh ooh/*.sh crates/overhead/workloads/*.sh
 	gcc -fsyntax-only -Wall -Wextra -Werror lab/guest/*.c
 
 setup:
 	@lab/setup.sh
 
 kernels:
-	@lab/setup.sh tmux qemu-utils libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients $(OOH_PACKAGES)
+	@lab/setup.sh tmux qemu-utils libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients $(OOH_PACKAGES) \
+		qemu-system-arm gcc-aarch64-linux-gnu libc6-dev-arm64-cross gcc-i686-linux-gnu libc6-dev-i386-cross
 	@$(CARGO) run --quiet --locked --example fetch

@@ -7,6 +7,9 @@ use exoscope_lab::{Clamd, Kernel, QemuBuild, ooh, servers, study};
 
 fn fetch() -> anyhow::Result<()> {
     Kernel::ALL.into_iter().try_for_each(|kernel| kernel.fixtures().map(drop))?;
+    [Kernel::ARM64_6_12, Kernel::I386_PAE]
+        .into_iter()
+        .try_for_each(|kernel| kernel.files().map(drop))?;
     Release::V4_17.fetch()?;
     study::xenalyze()?;
     QemuBuild::Newest.files()?;

@@ -86,7 +86,9 @@ impl Guest {
     /// is `/vmlinuz` with these folders of the first one's.
     pub fn crash_into_kdump(&self, folders: &str) -> Result<()> {
         self.run(&format!("cd / && (find init bin {folders}; echo dev; echo proc; echo sys; echo tmp) | cpio -o -H newc >/tmp/next"))?;
-        self.run(r#"kexec /vmlinuz /tmp/next "$(cat /proc/cmdline) nr_cpus=1 reset_devices" crash"#)?;
+        self.run(
+            r#"kexec /vmlinuz /tmp/next "$(cat /proc/cmdline) nr_cpus=1 reset_devices" crash"#,
+        )?;
         self.exchange("echo c >/proc/sysrq-trigger", "@@ready").map(drop)
     }
 

@@ -41,7 +41,7 @@ impl Guest {
             self.qmp("migrate-set-capabilities", json!({"capabilities": Vec::from_iter(all)}))
         };
         set(true)?;
-        self.qmp("migrate-set-parameters", json!({"max-bandwidth": 1_u64 << 40}))?;
+
         // Only from QEMU 8.2 on can it write to a file itself.
         let scheme = if capabilities.contains(&"mapped-ram") { "file:" } else { "exec:cat >" };
         self.qmp("migrate", json!({"uri": format!("{scheme}{}", path.display())}))?;
@@ -88,7 +88,8 @@ pub fn makedumpfile() -> Result<Command> {
 
 /// Has AVML pack an image in LiME's format, as `avml convert` does.
 pub fn pack_with_avml(lime: &Path, into: &Path) -> Result<()> {
-    let mut image = avml::image::Image::<fs::File, fs::File>::new(avml::Format::AvmlCompressed, lime, into)?;
+    let mut image =
+        avml::image::Image::<fs::File, fs::File>::new(avml::Format::AvmlCompressed, lime, into)?;
     while image.src.stream_position()? < lime.metadata()?.len() {
         image.convert_block()?;
     }
@@ -100,7 +101,10 @@ impl Kernel {
     pub fn lime(self) -> Result<PathBuf> {
         let source = cache::folder("lime", |into| {
             Suite::open(BASE_SUITE)?.unpack("lime-forensics-dkms", &["./usr/src/*"], into)?;
-            output(script("mv usr/src/*/* .").current_dir(into)).map(drop)
+            // Its files become one, in which a declaration must agree with its function.
+            let arrange =
+                "mv usr/src/*/* . && sed -i 's/int ldigest_clean/void ldigest_clean/' main.c";
+            output(script(arrange).current_dir(into)).map(drop)
         })?;
         let parts = ["main", "tcp", "disk", "hash", "deflate"].map(|name| source.join(name));
         ensure!(parts[0].with_extension("c").exists(), "LiME's package has changed");

@@ -1,6 +1,6 @@
 //! Measures exoscope on real guests, against a baseline in the same run wherever there is one.
 //!
-//! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `volatility`, `attach`,
+//! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `images`, `volatility`, `attach`,
 //! `xentrace`, `xen`, `guard-qemu`, `guard-xen`, `service-shared`, `service-private`, `service-images`,
 //! `service-fleet` and `service-hour`.
 
@@ -8,6 +8,7 @@ mod attach;
 mod checks;
 mod cold;
 mod guard;
+mod images;
 mod list;
 mod measure;
 mod service;
@@ -35,11 +36,12 @@ fn main() -> Result<()> {
     }
     let how = if exoscope_lab::has_kvm() { "run under KVM" } else { "are emulated" };
     println!("Guests {how}. Times are medians, taken on the host.");
-    let groups: [(&str, Group); 15] = [
+    let groups: [(&str, Group); 16] = [
         ("list", list::run),
         ("watch", watch::run),
         ("checks", checks::run),
         ("cold", cold::run),
+        ("images", images::run),
         ("volatility", cold::against_volatility),
         ("attach", attach::run),
         ("xentrace", xentrace::run),

@@ -27,7 +27,8 @@ on_each_kernel!(listings_and_events_equal_the_guests_own,
 
 /// The watch begins before the first module, from which a module's layout may have to be learnt.
 fn listings_and_events_equal_the_guests_own(kernel: Kernel) -> Result {
-    let ram = if [Kernel::ARM64_6_1, Kernel::I386].contains(&kernel) { Ram::Private } else { Ram::File };
+    let ram =
+        if [Kernel::ARM64_6_1, Kernel::I386].contains(&kernel) { Ram::Private } else { Ram::File };
     let five_levels = kernel == Kernel::ARM64_16K;
     let guest = Machine { ram, five_levels, ..Machine::new(kernel) }.boot()?;
     let only = table_checks(kernel.architecture);
@@ -36,7 +37,7 @@ fn listings_and_events_equal_the_guests_own(kernel: Kernel) -> Result {
     watching.next_where("module-load", |record| record["name"] == "nls_cp852")?;
     let pid = guest.start_idle("brief")?;
     watching.next_where("process-start", |record| record["pid"] == pid)?;
-    guest.run(&format!("kill {pid}"))?;
+    guest.run(&format!("kill {pid}; while [ -d /proc/{pid} ]; do usleep 1000; done"))?;
     watching.next_where("process-exit", |record| record["pid"] == pid)?;
     watching.stop()?;
     assert_eq!(watching.of_kind("finding"), [&Value::Null; 0]);
@@ -53,7 +54,13 @@ fn listings_and_events_equal_the_guests_own(kernel: Kernel) -> Result {
     let dump = |format| guest.dump_as(format).map(|image| image.display().to_string());
     let targets: [&dyn Fn() -> Result<String>; 6] = [
         &|| Ok(qmp(&guest)),
-        &|| Ok(if ram == Ram::File { guest.ram_file().display().to_string() } else { guest.name().into() }),
+        &|| {
+            Ok(if ram == Ram::File {
+                guest.ram_file().display().to_string()
+            } else {
+                guest.name().into()
+            })
+        },
         &|| dump("elf"),
         &take_own,
         &migrate,
@@ -67,12 +74,16 @@ fn listings_and_events_equal_the_guests_own(kernel: Kernel) -> Result {
             Ok(run("ps --threads --json", &target).clean_rows())
         })?;
         assert_modules(&guest, &run("modules --json", &target).clean_rows())?;
-        assert_eq!(run(&format!("check --json --only {only}"), &target).clean_rows(), [Value::Null; 0]);
+        assert_eq!(
+            run(&format!("check --json --only {only}"), &target).clean_rows(),
+            [Value::Null; 0]
+        );
     }
     let info = run("info --json", guest.name()).rows().remove(0);
     let page: u64 = guest.run("awk '/^KernelPageSize/ {print $2; exit}' /proc/1/smaps")?.parse()?;
     let name = ["x86-64", "x86", "arm64"][kernel.architecture as usize];
-    let expected = json!({"kernel": guest.run("uname -r")?, "architecture": name, "page_size": page << 10});
+    let expected =
+        json!({"kernel": guest.run("uname -r")?, "architecture": name, "page_size": page << 10});
     assert!(has(&info, &expected), "{info}");
     Ok(())
 }
@@ -86,6 +97,8 @@ struct Stage<'a> {
     guest: &'a Guest,
     memory: KernelMemory<'a>,
     architecture: Architecture,
+    /// The kernels that the lab builds have none.
+    has_tracing: bool,
     /// The options that make every check work.
     profile: Vec<&'a str>,
 }
@@ -96,7 +109,13 @@ fn each_mark_is_found_and_cleared(kernel: Kernel) -> Result {
     populate(&guest)?;
     let file = guest.kernel()?.debug.as_ref().filter(|_| debug_info);
     let profile = file.map_or(Vec::new(), |file| vec!["--profile", file.to_str().unwrap()]);
-    let stage = Stage { guest: &guest, memory: guest.memory()?, architecture: kernel.architecture, profile };
+    let stage = Stage {
+        guest: &guest,
+        memory: guest.memory()?,
+        architecture: kernel.architecture,
+        has_tracing: ![Kernel::BARE, Kernel::ARM64_64K].contains(&kernel),
+        profile,
+    };
     perform(&[
         ("tables", &|| stage.hidden_objects_and_tables_need_nothing_supplied()),
         ("kernel", &|| stage.the_kernel_is_checked()),
@@ -121,7 +140,8 @@ impl Stage<'_> {
     fn hidden_objects_and_tables_need_nothing_supplied(&self) -> Result {
         let Self { guest, memory, .. } = self;
         memory.prepare_marks(&[])?;
-        let mut watching = crate::kernel::watch(guest, &["--only", table_checks(self.architecture)])?;
+        let mut watching =
+            crate::kernel::watch(guest, &["--only", table_checks(self.architecture)])?;
         let pid = guest.start_idle("victim")?;
         watching.sync(guest)?;
         for table in [TaskList, ChildList, PidTable] {
@@ -133,7 +153,8 @@ impl Stage<'_> {
             self.expect(&mut watching, memory.hide_module("nls_utf8", &[table])?, fields)?;
         }
         let (swapoff, target) = ([168, 115, 225][self.architecture as usize], self.call("getpid")?);
-        let fields = json!({"check": "syscall-table", "call": "swapoff", "target": format!("{target:#x}")});
+        let fields =
+            json!({"check": "syscall-table", "call": "swapoff", "target": format!("{target:#x}")});
         self.expect(&mut watching, memory.redirect_syscall(swapoff, target)?, fields)?;
         if self.architecture != Architecture::Arm64 {
             let fields = json!({"check": "idt", "vector": 5});
@@ -144,31 +165,41 @@ impl Stage<'_> {
 
     /// A watch that skips what has no meaning here, and says so.
     fn watch_all(&self) -> Result<Watching> {
-        let info = run(&[&["info", "--json"], &self.profile[..]].concat().join(" "), self.guest.name());
+        let info =
+            run(&[&["info", "--json"], &self.profile[..]].concat().join(" "), self.guest.name());
         let checks: Vec<String> = serde_json::from_value(info.rows()[0]["checks"].clone())?;
-        let lacking = Vec::from_iter(info.warnings().iter().map(|line| line.split(' ').nth(1).unwrap().to_owned()));
+        let lacking = Vec::from_iter(
+            info.warnings().iter().map(|line| line.split(' ').nth(1).unwrap().to_owned()),
+        );
         let meaningless = ["idt", "cpu-state", "unowned-code"];
         assert!(lacking.iter().all(|check| meaningless.contains(&&**check)), "{info:?}");
-        crate::kernel::watch(self.guest, &[&["--only", &checks.join(",")], &self.profile[..]].concat())
+        crate::kernel::watch(
+            self.guest,
+            &[&["--only", &checks.join(",")], &self.profile[..]].concat(),
+        )
     }
 
     fn the_kernel_is_checked(&self) -> Result {
         let Self { guest, memory, .. } = self;
         let mut watching = self.watch_all()?;
-        guest.run(
-            "mount -t tracefs tracefs /sys/kernel/tracing && cd /sys/kernel/tracing && \
+        if self.has_tracing {
+            guest.run(
+                "mount -t tracefs tracefs /sys/kernel/tracing && cd /sys/kernel/tracing && \
             echo 'vfs_* dummy_*' >set_ftrace_filter && echo function >current_tracer && \
             echo p:entry vfs_statfs >kprobe_events && echo 1 >events/kprobes/enable && \
             echo 1 >events/sched/sched_process_fork/enable",
-        )?;
-        let hooks = [
-            json!({"mechanism": "ftrace"}),
-            json!({"mechanism": "kprobe", "site": "vfs_statfs"}),
-            json!({"mechanism": "tracepoint", "site": "sched_process_fork"}),
-        ];
-        crate::kernel::hooks::wait_for(&mut watching, "hook-attach", &hooks)?;
-        guest.run("echo 0 >events/enable && echo >kprobe_events && echo nop >current_tracer && cd /")?;
-        crate::kernel::hooks::wait_for(&mut watching, "hook-detach", &hooks)?;
+            )?;
+            let hooks = [
+                json!({"mechanism": "ftrace"}),
+                json!({"mechanism": "kprobe", "site": "vfs_statfs"}),
+                json!({"mechanism": "tracepoint", "site": "sched_process_fork"}),
+            ];
+            crate::kernel::hooks::wait_for(&mut watching, "hook-attach", &hooks)?;
+            guest.run(
+                "echo 0 >events/enable && echo >kprobe_events && echo nop >current_tracer && cd /",
+            )?;
+            crate::kernel::hooks::wait_for(&mut watching, "hook-detach", &hooks)?;
+        }
         guest.run("rmmod nls_cp850 && insmod /modules/nls_cp850.ko")?;
         watching.sync(guest)?;
         assert_eq!(watching.of_kind("finding"), [&Value::Null; 0]);

@@ -20,7 +20,7 @@ pub fn withhold_btf(guest: &Guest) -> Result {
 #[track_caller]
 fn rows(outcome: &Outcome) -> Vec<Value> {
     let warnings = outcome.warnings();
-    assert!(matches!(warnings[..], [one] if one.contains("BTF is damaged")), "{outcome:?}");
+    assert!(matches!(warnings[..], [one] if one.contains("BTF is not used")), "{warnings:?}");
     outcome.rows()
 }
 
@@ -35,16 +35,20 @@ fn what_is_inferred_equals_the_btf(kernel: Kernel) -> Result {
     assert_eq!(info["types_from"], "inference");
     let mut compared = 0;
     for origin in info["origins"].as_array().unwrap() {
-        if let [structure, member] = origin["fact"].as_str().unwrap().split('.').collect::<Vec<_>>()[..] {
+        if let [structure, member] =
+            origin["fact"].as_str().unwrap().split('.').collect::<Vec<_>>()[..]
+        {
             let offset = memory.offset(structure, member);
-            let offset = offset.or_else(|_| anyhow::Ok(guest.kernel()?.bit(structure, member)? / 8))?;
+            let offset =
+                offset.or_else(|_| anyhow::Ok(guest.kernel()?.bit(structure, member)? / 8))?;
             assert_eq!(origin["value"], format!("{offset:#x}"), "{origin}");
             compared += 1;
         }
     }
     assert!(compared > 35, "{info}");
 
-    let check = || run(&format!("check --json --only {}", table_checks(kernel.architecture)), guest.name());
+    let check =
+        || run(&format!("check --json --only {}", table_checks(kernel.architecture)), guest.name());
     assert_eq!(rows(&check()), [Value::Null; 0]);
     memory.prepare_marks(&[])?;
     let pid = guest.start_idle("victim")?;

@@ -70,7 +70,8 @@ fn a_symbol_table_of_volatilitys_serves_however_it_is_saved() -> Result {
     populate(&guest)?;
     withhold_btf(&guest)?;
     let table = volatility.table();
-    with(&table, "ps", &other).assert_error(&format!("it describes \"Linux version {}", guest.run("uname -r")?));
+    with(&table, "ps", &other)
+        .assert_error(&format!("it describes \"Linux version {}", guest.run("uname -r")?));
 
     let saved = guest.folder().join("saved");
     let text = fs::read_to_string(&table)?.replace("},", "},\r\n");

@@ -43,9 +43,10 @@ impl Check for SyscallTables {
             let entries = table.table.entries(look)?;
             table.accepted.resize(entries.len(), None);
             for (number, &entry) in entries.iter().enumerate() {
- if table.accepted[number] == Some(entry)
- || table.is_right(look.kernel, number, entry)
- || number >= table.named && is_foreign_jump_table(&look.kernel.symbols, &entries[number..])
+                if table.accepted[number] == Some(entry)
+                    || table.is_right(look.kernel, number, entry)
+                    || number >= table.named
+                        && is_foreign_jump_table(&look.kernel.symbols, &entries[number..])
                 {
                     table.accepted[number] = Some(entry);
                 } else {
@@ -124,7 +125,9 @@ fn function(kernel: &Kernel, number: usize) -> Option<String> {
 fn is_foreign_jump_table(symbols: &Symbols, rest: &[VirtAddr]) -> bool {
     let is_within = |&entry: &VirtAddr| {
         symbols.containing(entry).is_some_and(|symbol| {
-            symbol.address != entry && symbol.kind.eq_ignore_ascii_case(&b't') && !is_syscall_code(symbols, symbol.address)
+            symbol.address != entry
+                && symbol.kind.eq_ignore_ascii_case(&b't')
+                && !is_syscall_code(symbols, symbol.address)
         })
     };
     rest.iter().filter(|entry| !entry.is_null()).all(is_within)

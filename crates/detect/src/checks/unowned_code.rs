@@ -83,7 +83,15 @@ impl UnownedCode {
 impl Check for UnownedCode {
     fn run(&mut self, look: &Look<'_>) -> Result<Observation, Unreadable> {
         look.kernel.ensure_described()?;
-        let text = whole_pages(&look.kernel.image()?.text);
+        let mut text = look.kernel.image()?.text.clone();
+        // Before Linux 5.5, the notes and the table of exceptions shared the code's rights.
+        let symbol = |name| look.kernel.symbols.address(name);
+        if let Some((end, constants)) = symbol("__stop___ex_table").zip(symbol("__start_rodata"))
+            && (text.end..constants).contains(&end)
+        {
+            text.end = end;
+        }
+        let text = whole_pages(&text);
         if !look.has_no_execute() || !look.protects_modules() {
             return Err(Missing::Mechanism(
                 "the rights of its pages (rodata=off, noexec=off, or no PAE)",

@@ -60,8 +60,11 @@ impl Layout for Fixtures {
                 (offset("real_mode_header.text_start")?, offset("real_mode_header.ro_end")?);
             Some((symbol("real_mode_header")?, start, end))
         };
-        let mirrored =
-            || Some(symbol("__entry_tramp_text_start")?..symbol("__entry_tramp_text_end")?);
+        // x86-64 had one from Linux 4.15 to 4.19.
+        let mirrored = || match symbol("_entry_trampoline") {
+            Some(page) => Some(page..page + PAGE_SIZE),
+            None => Some(symbol("__entry_tramp_text_start")?..symbol("__entry_tramp_text_end")?),
+        };
         Ok(Self {
             real_mode: real_mode(),
             hypercalls: symbol("hv_hypercall_pg"),

@@ -219,9 +219,9 @@ fn state(found: &mut Findings<'_, '_>, tasks: &Tasks) -> Option<()> {
     let in_code = evidence.offsets(&["try_to_wake_up", "sched_fork"]);
     let asleep =
         |state| kernel.iter().filter(|task| matches!(task.int(state) & !0x2400, 1 | 2)).count();
-    // What follows it may start a line of the cache.
-    let candidates = in_code.range(stack.saturating_sub(64)..stack).map(|&state| (state, asleep(state)));
-    let state = best(candidates.filter(|&(_, count)| 2 * count > kernel.len()))?;
+    // It is the last before the stack, which may start a line of the cache.
+    let mut candidates = in_code.range(stack.saturating_sub(64)..stack);
+    let &state = candidates.rfind(|&&state| 2 * asleep(state) > kernel.len())?;
     let path = if found.version < (5, 14) { "task_struct.state" } else { "task_struct.__state" };
     found.accept(
         path,

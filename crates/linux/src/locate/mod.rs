@@ -30,6 +30,8 @@ use crate::{AttachError, Kernel, Phase};
 
 /// The process whose tables a vCPU was using may exit before they are read.
 const REGISTER_TRIES: usize = 3;
+/// How the warning starts that a profile makes needless.
+pub(crate) const BTF_NOT_USED: &str = "the kernel's BTF is not used";
 
 /// How hard to look for a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +83,7 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
             .knowledge
             .btf_fault
             .as_ref()
-            .map(|fault| format!("the kernel's BTF is not used, since it {fault}")),
+            .map(|fault| format!("{BTF_NOT_USED}, since it {fault}")),
     );
     kernel.has_interrupt_gates = !source.is_paravirtualized;
 

@@ -93,8 +93,12 @@ fn first_root(
                 root: PhysAddr(at - at % paging.page_size()),
                 paging,
             };
+            // Read with larger pages than its own, a tree leads through megabytes of chance.
+            let offsets = words(page).step_by(2).fold(0, |all, low| all | u64::from(low) & !0xfff);
+            let mut formats =
+                FORMATS.into_iter().filter(|paging| offsets % paging.page_size() == 0);
             if let Some(found) =
-                FORMATS.into_iter().find_map(|paging| with_image(memory, as_root(paging), code))
+                formats.find_map(|paging| with_image(memory, as_root(paging), code))
             {
                 return Some(found);
             }

@@ -10,6 +10,7 @@ use exoscope_memory::{ReadPlan, Source, VirtAddr};
 use exoscope_types::Types;
 
 pub use self::file::ProfileError;
+use crate::locate::BTF_NOT_USED;
 use crate::{GuestText, Kernel, Symbols};
 
 /// How many of a profile's functions are looked for in the guest.
@@ -161,7 +162,10 @@ impl Kernel {
                 self.relearn(memory);
             }
         }
-        let Some(difference) = difference else { return Ok(()) };
+        let Some(difference) = difference else {
+            self.warnings.retain(|warning| !warning.starts_with(BTF_NOT_USED));
+            return Ok(());
+        };
         let banner = self
             .look_in(memory, &mut ReadPlan::default(), |look| look.banner().unwrap_or_default());
         Err(WrongProfile {

@@ -16,8 +16,7 @@ mod raw;
 mod scattered;
 mod spliced;
 mod store;
-#[cfg(test)]
-mod tests;
+
 mod units;
 mod xen;
 

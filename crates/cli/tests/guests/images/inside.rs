@@ -39,13 +39,18 @@ impl Disk {
     }
 
     fn arguments(&self) -> Vec<String> {
-        vec!["-drive".into(), format!("if=virtio,format=raw,cache=unsafe,file={}", self.0.path().display())]
+        vec![
+            "-drive".into(),
+            format!("if=virtio,format=raw,cache=unsafe,file={}", self.0.path().display()),
+        ]
     }
 
     /// Brings out what a command of the guest's prints.
     fn capture(&self, guest: &Guest, command: &str) -> Result<PathBuf> {
-        let copy = "dd of=/dev/vda bs=1M iflag=fullblock conv=fsync 2>&1 | awk 'END {print $1}'";
-        let size: u64 = guest.run(&format!("{command} | {copy}"))?.parse()?;
+        let copy = format!(
+            "{{ {command} >&7; awk '/^pos/ {{print $2}}' /proc/self/fdinfo/7; }} 7>/dev/vda"
+        );
+        let size: u64 = guest.run(&copy)?.parse()?;
         let image = guest.folder().join("captured");
         host(&format!(r#"head -c {size} "$1" >"$2""#), &[self.0.path(), &image]);
         Ok(image)
@@ -64,8 +69,13 @@ impl Known {
         tasks.retain(|task| task.pid != 2 && task.ppid != 2 && task.name != "cat");
         let modules = guest.modules()?.into_iter();
         Ok(Self {
-            programs: tasks.iter().map(|task| json!([task.tid, task.ppid, task.uid, task.name])).collect(),
-            modules: modules.map(|module| json!([module.name, module.size, module.address])).collect(),
+            programs: tasks
+                .iter()
+                .map(|task| json!([task.tid, task.ppid, task.uid, task.name]))
+                .collect(),
+            modules: modules
+                .map(|module| json!([module.name, module.size, module.address]))
+                .collect(),
         })
     }
 
@@ -76,7 +86,10 @@ impl Known {
             list(words).iter().map(pick).collect()
         };
         let tasks = pick("ps --threads --json", &["tid", "ppid", "uid", "name"]);
-        assert!(self.programs.len() > 5 && self.programs.iter().all(|task| tasks.contains(task)), "{tasks:?}");
+        assert!(
+            self.programs.len() > 5 && self.programs.iter().all(|task| tasks.contains(task)),
+            "{tasks:?}"
+        );
         let mut modules = pick("modules --json", &["name", "size", "base"]);
         modules.retain(|module| module[0] != "lime");
         assert_eq!(modules, self.modules);
@@ -99,9 +112,10 @@ fn a_crashed_kernel_is_read_in_proc_vmcore_and_in_makedumpfiles_forms() -> Resul
     guest.crash_into_kdump("drivers lib lib64")?;
     known.assert_in(|words| rows(&guest, &format!("{words} /proc/vmcore")).unwrap());
     guest.run(LOAD_DRIVERS)?;
-    let vmcore = disk.capture(&guest, "cat /proc/vmcore")?;
+    let vmcore = disk.capture(&guest, "dd if=/proc/vmcore bs=1M 2>/dev/null")?;
     known.assert_in(|words| run(words, &vmcore).clean_rows());
     assert_named_and_clean(&vmcore, "ELF dump");
+    assert_eq!(run("check --json", &vmcore).rows()[0]["message"], "sysrq triggered crash");
 
     for (options, source) in [
         ("-c -d 1", "kdump (zlib)"),
@@ -118,7 +132,11 @@ fn a_crashed_kernel_is_read_in_proc_vmcore_and_in_makedumpfiles_forms() -> Resul
         known.assert_in(|words| run(words, &image).rows());
         assert_named_and_clean(&image, source);
         let listing = run("ps --json", &image);
-        assert_eq!(listing.stderr.contains("were filtered out"), !options.ends_with(" 0"), "{listing:?}");
+        assert_eq!(
+            listing.stderr.contains("were filtered out"),
+            !options.ends_with(" 0"),
+            "{listing:?}"
+        );
         // The first process's arguments lie in a page of user space, which level 31 leaves out.
         let is_absent = listing.rows()[0]["cmdline"].is_null();
         assert_eq!(is_absent, options.ends_with("31"), "{listing:?}");
@@ -168,7 +186,8 @@ fn limes_three_forms_and_avmls_are_read() -> Result {
         ("format=lime", "LiME image"),
     ] {
         println!("LiME with {options}");
-        let take = format!("insmod /fixtures/lime.ko path=/proc/self/fd/1 timeout=0 {options}");
+        let take =
+            format!("insmod /fixtures/lime.ko path=/proc/self/fd/1 timeout=0 {options} | cat");
         assert_read(&disk.capture(&guest, &take)?, source);
         guest.run("rmmod lime")?;
     }

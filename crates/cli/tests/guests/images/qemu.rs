@@ -74,28 +74,41 @@ fn the_newest_qemu_writes_a_seekable_kdump_and_mapped_ram() -> Result {
     let guest = boot(Machine { build: QemuBuild::Newest, ..Machine::new(Kernel::V6_1) })?;
     assert_cuts_are_told(&assert_read(&guest, "kdump (zlib)", || dump(&guest, "kdump-raw-zlib"))?)?;
     assert_read(&guest, STREAM, || guest.migrate(&[], |_| Ok(())))?;
-    assert_cuts_are_told(&assert_read(&guest, STREAM, || guest.migrate(&["mapped-ram"], |_| Ok(())))?)
+    assert_cuts_are_told(&assert_read(&guest, STREAM, || {
+        guest.migrate(&["mapped-ram"], |_| Ok(()))
+    })?)
 }
 
 /// The guest works, and may not be stopped for long, until some rounds have gone by.
 #[test]
 #[ignore = "slow"]
 fn a_migration_of_many_rounds_has_each_pages_last_change() -> Result {
-    let guest = boot(Machine::new(Kernel::V6_12))?;
-    let limit = |ms: u64| guest.qmp("migrate-set-parameters", json!({"downtime-limit": ms}));
-    limit(0)?;
+    let guest = boot(Machine { build: QemuBuild::Newest, ..Machine::new(Kernel::V6_12) })?;
+    let limit = |ms: u64| {
+        guest
+            .qmp("migrate-set-parameters", json!({"downtime-limit": ms, "max-bandwidth": 32 * MIB}))
+    };
+    limit(1)?;
+    guest.run("while :; do read line </proc/meminfo; echo $line >/tmp/busy; done & sleep 1")?;
+    let mut changes = json!(0);
     let image = assert_read(&guest, STREAM, || {
-        let image = guest.migrate(&["xbzrle"], |round| match round {
-            ..8 => guest.run("cat /proc/meminfo >/dev/null").map(drop),
-            _ => limit(10_000).map(drop),
-        })?;
-        Ok(image)
+        guest.migrate(&["xbzrle"], |round| match round {
+            ..8 => Ok(()),
+            _ => {
+                changes = guest.qmp("query-migrate", json!({}))?["xbzrle-cache"]["pages"].take();
+                limit(10_000).map(drop)
+            }
+        })
     })?;
+    assert!(changes.as_u64() > Some(0), "QEMU sent no changes");
     for (packer, name) in [("gzip -1", "gzip"), ("zstd -1", "zstd")] {
         let packed = guest.folder().join(name);
         host(&format!(r#"{packer} <"$1" >"$2""#), &[&image, &packed]);
         assert_named_and_clean(&packed, &format!("{STREAM}, {name}"));
-        assert_eq!(run("ps --json", &packed).clean_rows().len(), run("ps --json", &image).rows().len());
+        assert_eq!(
+            run("ps --json", &packed).clean_rows().len(),
+            run("ps --json", &image).rows().len()
+        );
         assert_cuts_are_told(&packed)?;
     }
     Ok(())
@@ -108,8 +121,10 @@ fn a_snapshot_is_read_in_its_qcow2_disk() -> Result {
     let disk = folder.path().join("disk");
     host(r#"qemu-img create -f qcow2 "$1" 3G"#, &[&disk]);
     let drive = format!("if=none,format=qcow2,file={}", disk.display());
-    let guest =
-        boot(Machine { qemu_arguments: vec!["-drive".into(), drive], ..Machine::new(Kernel::V6_12) })?;
+    let guest = boot(Machine {
+        qemu_arguments: vec!["-drive".into(), drive],
+        ..Machine::new(Kernel::V6_12)
+    })?;
     let save = |name: &str| {
         guest.qmp("stop", json!({}))?;
         assert_eq!(guest.hmp(&format!("savevm {name}"))?, "");
@@ -119,7 +134,10 @@ fn a_snapshot_is_read_in_its_qcow2_disk() -> Result {
     guest.start_idle("later")?;
     save("second")?;
     let listing = run("ps", &disk);
-    assert!(listing.stdout.contains("later") && listing.stderr.contains("\"second\""), "{listing:?}");
+    assert!(
+        listing.stdout.contains("later") && listing.stderr.contains("\"second\""),
+        "{listing:?}"
+    );
     Ok(())
 }
 
