@@ -42,7 +42,7 @@ test: kernels
 
 test-slow: kernels
 	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot bzip2 lz4 g++ systemd-container dpkg-dev \
-		flex bison bc libelf-dev libssl-dev libdw-dev libbz2-dev liblzo2-dev libsnappy-dev
+		flex bison bc libelf-dev libssl-dev
 	$(CARGO) test --workspace --locked -- --ignored
 
 fuzz:

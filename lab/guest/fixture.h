@@ -10,7 +10,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#ifdef __aarch64__
+#define PAGE ((long)getpagesize())
+#else
 #define PAGE 4096L
+#endif
 
 #define MUST(call)                      \
 	({                              \

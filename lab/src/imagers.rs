@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
-use crate::debian::{BASE_SUITE, Suite};
+use crate::debian::{BASE_SUITE, Suite, unpacked_program};
 use crate::host::{output, script};
 use crate::{Guest, Kernel, cache};
 
@@ -76,14 +76,11 @@ fn wait_for_writer(path: &Path) -> Result<()> {
     output(script(wait).arg(path)).map(drop)
 }
 
-/// Debian's `makedumpfile`, built with all four of its codecs, of which the package has two.
+/// Debian 13's `makedumpfile`, which has every codec but snappy.
 pub fn makedumpfile() -> Result<Command> {
-    let folder = cache::folder("makedumpfile", |into| {
-        Suite::open("trixie")?.unpack_source("makedumpfile", into)?;
-        let make = "make -j2 LINKTYPE=dynamic USELZO=on USESNAPPY=on USEZSTD=on";
-        output(script(make).current_dir(into)).map(drop)
-    })?;
-    Ok(Command::new(folder.join("makedumpfile")))
+    let unpack =
+        |into: &Path| Suite::open("trixie")?.unpack_with_libraries(&["makedumpfile"], into);
+    unpacked_program(&cache::folder("makedumpfile", unpack)?, "usr/bin/makedumpfile")
 }
 
 /// Has AVML pack an image in LiME's format, as `avml convert` does.

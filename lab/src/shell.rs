@@ -51,6 +51,11 @@ impl Shell {
         Ok(self.run(&format!("workload idle 1 {name}"))?.parse()?)
     }
 
+    /// The size of the guest's pages.
+    pub fn page_size(&self) -> Result<u64> {
+        Ok(self.run("awk '/^KernelPageSize/ {print $2 * 1024; exit}' /proc/1/smaps")?.parse()?)
+    }
+
     /// Sends a line of shell that may never end.
     pub fn send(&self, line: &str) -> Result<()> {
         Ok(self.input.borrow_mut().write_all(format!("@@run {line}\n").as_bytes())?)

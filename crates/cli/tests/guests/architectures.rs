@@ -80,10 +80,8 @@ fn listings_and_events_equal_the_guests_own(kernel: Kernel) -> Result {
         );
     }
     let info = run("info --json", guest.name()).rows().remove(0);
-    let page: u64 = guest.run("awk '/^KernelPageSize/ {print $2; exit}' /proc/1/smaps")?.parse()?;
     let name = ["x86-64", "x86", "arm64"][kernel.architecture as usize];
-    let expected =
-        json!({"kernel": guest.run("uname -r")?, "architecture": name, "page_size": page << 10});
+    let expected = json!({"kernel": guest.run("uname -r")?, "architecture": name, "page_size": guest.page_size()?});
     assert!(has(&info, &expected), "{info}");
     Ok(())
 }

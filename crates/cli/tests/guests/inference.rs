@@ -38,6 +38,10 @@ fn what_is_inferred_equals_the_btf(kernel: Kernel) -> Result {
         if let [structure, member] =
             origin["fact"].as_str().unwrap().split('.').collect::<Vec<_>>()[..]
         {
+            // This one is an address.
+            if structure == "timekeeper" {
+                continue;
+            }
             let offset = memory.offset(structure, member);
             let offset =
                 offset.or_else(|_| anyhow::Ok(guest.kernel()?.bit(structure, member)? / 8))?;

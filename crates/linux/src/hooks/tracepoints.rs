@@ -25,6 +25,10 @@ struct TracepointLayout {
 
 impl Layout for TracepointLayout {
     fn resolve(kernel: &Kernel) -> Result<Self, Missing> {
+        kernel
+            .symbols
+            .address("tracepoint_probe_register")
+            .ok_or(Missing::Mechanism("tracepoints"))?;
         let table = kernel.symbols.require("__start___tracepoints_ptrs")?;
         let in_module = |member| kernel.integer(&format!("module.{member}")).ok();
         let has_pointers =

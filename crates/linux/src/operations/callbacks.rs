@@ -107,6 +107,7 @@ impl Layout for SecurityLayout {
                 },
             });
         }
+        kernel.symbols.address("security_capable").ok_or(Missing::Mechanism("security modules"))?;
         let (table, mut hooks) = (kernel.symbols.require("static_calls_table")?, Vec::new());
         for (hook, member) in kernel.structure("lsm_static_calls_table")?.members() {
             let calls = member.array()?;

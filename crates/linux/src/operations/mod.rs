@@ -162,6 +162,8 @@ impl Look<'_> {
         for (record, outcome) in outcomes {
             match outcome {
                 Ok(()) => {}
+                // The kernel was built without.
+                Err(Fault::Missing(Missing::Mechanism(_))) => {}
                 Err(Fault::Missing(missing)) => faults.missing.push((record, missing)),
                 Err(Fault::Damage(damage)) => faults.damage.push((record, damage)),
             }

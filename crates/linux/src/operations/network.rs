@@ -107,7 +107,8 @@ impl Layout for FilterLayout {
             ("bridge", "a bridge netfilter hook", IP),
             ("arp", "an ARP netfilter hook", &["input", "output", "forward"]),
         ];
-        kernel.symbols.require("nf_register_net_hook")?;
+        kernel.symbols.address("nf_hook_slow").ok_or(Missing::Mechanism("netfilter"))?;
+        kernel.member("net.nf.hooks_ipv4")?;
         let mut sets = Vec::new();
         for (family, words, places) in FAMILIES {
             let Ok(array) = kernel.member(&format!("net.nf.hooks_{family}")) else { continue };

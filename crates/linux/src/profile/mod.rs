@@ -88,7 +88,7 @@ impl Profile {
         let (start, slide) = self.placement(own)?;
         let sections = [("_stext", "_etext"), ("_sinittext", "_einittext")];
         let code = sections
-            .map(|(first, last)| self.linked(first).unwrap_or(0)..=self.linked(last).unwrap_or(0));
+            .map(|(first, last)| self.linked(first).unwrap_or(0)..self.linked(last).unwrap_or(0));
         let lacking = self
             .0
             .symbols

@@ -120,7 +120,6 @@ fn a_crashed_kernel_is_read_in_proc_vmcore_and_in_makedumpfiles_forms() -> Resul
     for (options, source) in [
         ("-c -d 1", "kdump (zlib)"),
         ("-l -d 31", "kdump (LZO)"),
-        ("-p -d 31", "kdump (snappy)"),
         ("-z -d 17", "kdump (zstd)"),
         ("-d 0", "kdump (not compressed)"),
         ("-E -d 31", "ELF dump"),

@@ -84,23 +84,25 @@ fn the_newest_qemu_writes_a_seekable_kdump_and_mapped_ram() -> Result {
 #[ignore = "slow"]
 fn a_migration_of_many_rounds_has_each_pages_last_change() -> Result {
     let guest = boot(Machine { build: QemuBuild::Newest, ..Machine::new(Kernel::V6_12) })?;
-    let limit = |ms: u64| {
-        guest
-            .qmp("migrate-set-parameters", json!({"downtime-limit": ms, "max-bandwidth": 32 * MIB}))
+    let limit = |ms: u64, mib: u64| {
+        let limits = json!({"downtime-limit": ms, "max-bandwidth": mib * MIB});
+        guest.qmp("migrate-set-parameters", limits).map(drop)
     };
-    limit(1)?;
+    limit(1, 32)?;
     guest.run("while :; do read line </proc/meminfo; echo $line >/tmp/busy; done & sleep 1")?;
-    let mut changes = json!(0);
+    let mut changes = 0;
     let image = assert_read(&guest, STREAM, || {
-        guest.migrate(&["xbzrle"], |round| match round {
-            ..8 => Ok(()),
-            _ => {
-                changes = guest.qmp("query-migrate", json!({}))?["xbzrle-cache"]["pages"].take();
-                limit(10_000).map(drop)
+        guest.migrate(&["xbzrle"], |round| {
+            let state = guest.qmp("query-migrate", json!({}))?;
+            changes = changes.max(state["xbzrle-cache"]["pages"].as_u64().unwrap_or(0));
+            match (round, changes) {
+                (..2, _) => Ok(()),
+                (_, ..100) => limit(1, 1),
+                _ => limit(10_000, 32),
             }
         })
     })?;
-    assert!(changes.as_u64() > Some(0), "QEMU sent no changes");
+    assert!(changes > 0, "QEMU sent no changes");
     for (packer, name) in [("gzip -1", "gzip"), ("zstd -1", "zstd")] {
         let packed = guest.folder().join(name);
         host(&format!(r#"{packer} <"$1" >"$2""#), &[&image, &packed]);

@@ -48,6 +48,7 @@ pub fn start_look_alikes(guest: &Shell) -> Result {
 pub fn leave(guest: &Shell, records: &mut Records) -> Result<Marks> {
     guest.run("cp /bin/marks /tmp/dropped && cp /bin/marks /tmp/liba.so.1 && mkdir -p /jail/etc /jail/bin && \
         cp /bin/marks /jail/bin && mount -t tmpfs none /jail/etc && echo /lib/libc2.so >/jail/etc/ld.so.preload")?;
+    let page = guest.page_size()?;
     let lines = [
         "marks memfd payload",
         "marks memfd 'payload '",
@@ -102,7 +103,7 @@ pub fn leave(guest: &Shell, records: &mut Records) -> Result<Marks> {
     records.next_where("finding", |finding| finding["pid"] == disguised.pid)?;
     guest.run(&format!(
         "rm /tmp/dropped && marks force {} {:#x} && echo /lib/libc1.so >>/etc/ld.so.preload && mount --bind /masked /proc/{}",
-        forced.pid, forced.address + 4096, covered.pid
+        forced.pid, forced.address + page, covered.pid
     ))?;
     start(guest, &format!("marks scribble {} {:#x}", jit.pid, jit.address))?;
     let size: u64 = guest.run("stat -c %s /bin/marks")?.parse()?;
@@ -115,9 +116,9 @@ pub fn leave(guest: &Shell, records: &mut Records) -> Result<Marks> {
         json!({"check": "fileless-exec", "pid": headless.pid, "origin": "memfd"}),
         json!({"check": "fileless-exec", "pid": deleted.pid, "origin": "deleted", "identity": "/tmp/dropped", "name": "dropped", "cmdline": "/tmp/dropped rest"}),
         json!({"check": "injected-code", "pid": image.pid, "sign": "elf-image", "address": at(image.address), "size": 16384, "identity": "/bin/marks"}),
-        json!({"check": "injected-code", "pid": segments.pid, "sign": "elf-image", "address": at(segments.address), "header": at(segments.address - 4096)}),
+        json!({"check": "injected-code", "pid": segments.pid, "sign": "elf-image", "address": at(segments.address), "header": at(segments.address - page)}),
         json!({"check": "injected-code", "pid": library.pid, "sign": "memfd-library", "address": at(library.address), "path": "/memfd:plugin (deleted)"}),
-        json!({"check": "injected-code", "pid": forced.pid, "sign": "forced-write", "address": at(forced.address), "page": at(forced.address + 4096)}),
+        json!({"check": "injected-code", "pid": forced.pid, "sign": "forced-write", "address": at(forced.address), "page": at(forced.address + page)}),
         json!({"check": "preload", "pid": absent.pid, "source": "LD_PRELOAD", "identity": "/usr/lib/../../tmp/absent.so", "address": null}),
         json!({"check": "preload", "pid": audited.pid, "source": "LD_AUDIT", "identity": "/dev/shm/absent.so"}),
         json!({"check": "preload", "pid": loaded.pid, "library": "liba.so", "identity": "/tmp/liba.so.1", "address": at(loaded.address)}),

@@ -266,7 +266,7 @@ impl Visit<'_, '_, '_> {
     }
 }
 
-/// Whether these bytes start an ELF image with an executable segment this far from its start.
+/// Whether these bytes start an ELF image that has code this far from its start.
 fn has_code_at(header: &[u8], distance: u64) -> bool {
     const PT_LOAD: u64 = 1;
     const PF_X: u64 = 1;
@@ -284,7 +284,7 @@ fn has_code_at(header: &[u8], distance: u64) -> bool {
     let page = |segment: &[u8]| field(segment, 2 * word, word) / PAGE_SIZE;
     let first = loaded.peek().map_or(0, |segment| page(segment));
     loaded.any(|segment| {
-        field(segment, flags, 4) & PF_X != 0
-            && page(segment).wrapping_sub(first) == distance / PAGE_SIZE
+        let within = (distance / PAGE_SIZE).wrapping_sub(page(segment).wrapping_sub(first));
+        field(segment, flags, 4) & PF_X != 0 && within <= field(segment, 5 * word, word) / PAGE_SIZE
     })
 }
