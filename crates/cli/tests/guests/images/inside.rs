@@ -133,7 +133,7 @@ fn a_crashed_kernel_is_read_in_proc_vmcore_and_in_makedumpfiles_forms() -> Resul
         let listing = run("ps --json", &image);
         assert_eq!(
             listing.stderr.contains("were filtered out"),
-            !options.ends_with(" 0"),
+            options.ends_with("31") || options.ends_with("17"),
             "{listing:?}"
         );
         // The first process's arguments lie in a page of user space, which level 31 leaves out.

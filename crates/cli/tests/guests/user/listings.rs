@@ -38,7 +38,7 @@ pub fn equal_the_guests_own(guest: &Shell, exoscope: Exoscope<'_>) -> Result<u32
     guest.run("for p in tcp_child_ehash udp_child_hash; do sysctl -w net.ipv4.${p}_entries=128; done; true")?;
     let inside: u32 = guest
         .run("unshare -mnpf sh -c 'ip link set lo up; mount -t tmpfs own /private; exec holder /private 2' \
-            >/ready & read x </ready; cat /proc/$!/task/$!/children")?
+            >/ready & read x </ready; awk -v parent=$! '$4 == parent {print $1}' /proc/[0-9]*/stat")?
         .parse()?;
 
     for pid in [outside, inside] {

@@ -115,7 +115,7 @@ pub fn leave(guest: &Shell, records: &mut Records) -> Result<Marks> {
         json!({"check": "fileless-exec", "pid": spaced.pid, "identity": r"/memfd:payload\u{20}"}),
         json!({"check": "fileless-exec", "pid": headless.pid, "origin": "memfd"}),
         json!({"check": "fileless-exec", "pid": deleted.pid, "origin": "deleted", "identity": "/tmp/dropped", "name": "dropped", "cmdline": "/tmp/dropped rest"}),
-        json!({"check": "injected-code", "pid": image.pid, "sign": "elf-image", "address": at(image.address), "size": 16384, "identity": "/bin/marks"}),
+        json!({"check": "injected-code", "pid": image.pid, "sign": "elf-image", "address": at(image.address), "size": 4 * page, "identity": "/bin/marks"}),
         json!({"check": "injected-code", "pid": segments.pid, "sign": "elf-image", "address": at(segments.address), "header": at(segments.address - page)}),
         json!({"check": "injected-code", "pid": library.pid, "sign": "memfd-library", "address": at(library.address), "path": "/memfd:plugin (deleted)"}),
         json!({"check": "injected-code", "pid": forced.pid, "sign": "forced-write", "address": at(forced.address), "page": at(forced.address + page)}),
