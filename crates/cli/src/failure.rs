@@ -8,14 +8,26 @@ use crate::output::diagnostics;
 /// The exit status, from the best to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
-    Success = 0,
-    Findings = 1,
-    Error = 2,
+    Success,
+    /// A success that has warned of what it could not read.
+    Partial,
+    Findings,
+    Error,
+}
+
+impl Status {
+    pub fn code(self) -> u8 {
+        match self {
+            Self::Success | Self::Partial => 0,
+            Self::Findings => 1,
+            Self::Error => 2,
+        }
+    }
 }
 
 impl From<Status> for ExitCode {
     fn from(status: Status) -> Self {
-        Self::from(status as u8)
+        status.code().into()
     }
 }
 

@@ -43,6 +43,8 @@ impl Report {
         );
         if missing.needs_profile() && !INFERRED.contains(&check) && !is_damaged {
             self.warnings.push(format!("{check} is skipped, and needs --profile: {missing}"));
+        } else if missing.needs_profile() {
+            self.incomplete.push((check, format!("it needs --profile: {missing}")));
         } else if is_optional && check != CheckName::HiddenProcess {
             self.warnings.push(format!("{check} is skipped: {missing}"));
         } else {

@@ -117,7 +117,7 @@ impl Problem {
 
     pub fn cut_off(missing_bytes: u64) -> Self {
         let cause = format!(
-            "it is cut off: {} MiB of the guest's RAM are missing",
+            "it is cut off: at least {} MiB of the guest's RAM are missing",
             missing_bytes.div_ceil(1 << 20)
         );
         Self::new(ErrorKind::BadTarget, cause, COPY_AGAIN)

@@ -76,7 +76,7 @@ pub enum AttachError {
     #[error("it is cut off: its Linux kernel lies at physical address {0}, where it has no memory")]
     CutOff(PhysAddr),
     /// The image ends early, and at least this many bytes of RAM went with the rest.
-    #[error("it is cut off, and its kernel is not in what is left{}", if *.0 == 0 { String::new() } else { format!(": {} MiB of the guest's RAM are missing", .0.div_ceil(1 << 20)) })]
+    #[error("it is cut off, and its kernel is not in what is left{}", if *.0 == 0 { String::new() } else { format!(": at least {} MiB of the guest's RAM are missing", .0.div_ceil(1 << 20)) })]
     Beheaded(u64),
     /// Something is mapped where Linux would be, but has no symbols that can be decoded.
     #[error(

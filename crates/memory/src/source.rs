@@ -95,7 +95,9 @@ pub struct Account {
     pub cut_off: Option<u64>,
     /// Whether the tool that made it may leave RAM out on purpose.
     pub is_selective: bool,
-    /// Whether it says that it has done so.
+    /// Whether nothing marks its end, so that only the guest's kernel can tell that it ends early.
+    pub is_open_ended: bool,
+    /// Whether it says that it has left RAM out.
     pub is_filtered: bool,
     /// The text in which the guest's kernel described itself to that tool.
     pub note: Option<String>,

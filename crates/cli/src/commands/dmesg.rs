@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::args::Target;
 use crate::failure::{Failure, Status};
-use crate::output::{self, Format, diagnostics, json};
+use crate::output::{self, Format, json};
 
 /// A log may have millions of messages, which need not all be formatted at once.
 const BATCH: usize = 1024;
@@ -20,8 +20,7 @@ pub fn run(target: &Target, format: Format) -> Result<Status, Failure> {
                 Format::Table => output::print(&records.iter().map(as_lines).collect::<String>())?,
             }
         }
-        diagnostics::warnings(&listing.warnings);
-        Ok(Status::Success)
+        Ok(super::warn_of_gaps(&listing.warnings))
     })
 }
 

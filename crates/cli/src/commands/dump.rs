@@ -32,7 +32,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
     // A second signal ends the program even if the disk hangs. The guest resumes then too.
     let on_signal = || {
         if IS_INTERRUPTED.swap(true, Ordering::Relaxed) {
-            process::exit(Status::Error as i32);
+            process::exit(Status::Error.code().into());
         }
     };
     ctrlc::set_handler(on_signal)

@@ -61,7 +61,7 @@ pub fn run(args: &Args, format: Format) -> Result<Status, Failure> {
             Format::Json => json::print([as_json(&saved, &args.file, guest.name())])?,
             Format::Table => output::print(&as_lines(&saved, &args.file))?,
         }
-        Ok(Status::Success)
+        Ok(if saved.missing.is_empty() { Status::Success } else { Status::Partial })
     })
 }
 

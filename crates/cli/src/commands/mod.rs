@@ -67,7 +67,7 @@ fn host_guests() -> Result<(Vec<Vm>, Option<exoscope::Error>), Failure> {
     }
 }
 
-/// Runs a command on a guest. One whose image is cut off gives what it can, with a warning.
+/// Runs a command on a guest. One whose image is cut off gives what it can, and fails unless that is all.
 fn on_guest(
     target: &Target,
     command: impl FnOnce(&mut Guest) -> Result<Status, Failure>,
@@ -84,7 +84,7 @@ fn on_guest(
     let mut guest = guest?;
     diagnostics::warnings(guest.warnings());
     match (command(&mut guest), guest.ensure_whole()) {
-        (Ok(status), Err(error)) => {
+        (Ok(status @ (Status::Success | Status::Findings)), Err(error)) => {
             diagnostics::warning(error.cause());
             Ok(status)
         }
@@ -122,6 +122,10 @@ fn print_listing<T>(
         Format::Json => json::print(rows.map(as_json))?,
         Format::Table => table::print(columns, &rows.map(cells).collect::<Vec<_>>())?,
     }
-    diagnostics::warnings(&listing.warnings);
-    Ok(Status::Success)
+    Ok(warn_of_gaps(&listing.warnings))
+}
+
+fn warn_of_gaps(warnings: &[String]) -> Status {
+    diagnostics::warnings(warnings);
+    if warnings.is_empty() { Status::Success } else { Status::Partial }
 }

@@ -7,7 +7,7 @@ use crate::args::Ps;
 use crate::failure::{Failure, Status};
 use crate::output::table::Column::{Left, Right};
 use crate::output::units::{self, known};
-use crate::output::{Format, diagnostics, json, table};
+use crate::output::{Format, json, table};
 
 /// A guest can make a chain of any length, and the output must not grow with its square.
 const DEEPEST_INDENT: usize = 32;
@@ -48,8 +48,7 @@ pub fn run(args: &Ps, format: Format) -> Result<Status, Failure> {
                     .collect::<Vec<_>>(),
             )?;
         }
-        diagnostics::warnings(&listing.warnings);
-        Ok(Status::Success)
+        Ok(super::warn_of_gaps(&listing.warnings))
     })
 }
 

@@ -8,6 +8,7 @@ use std::process::Command;
 use std::thread;
 
 use exoscope_lab::{Kernel, Machine, Monitor, Ram};
+use serde_json::Value;
 
 use crate::support::{Outcome, PROGRAM, Result, on_each_kernel, qmp, run};
 
@@ -92,8 +93,22 @@ fn a_cut_off_image_gives_what_it_holds_and_says_so() -> Result {
     cuts.retain(|&mib| mib <= 380);
     cuts.sort_by_key(|&mib| Reverse(mib));
     for image in [guest.dump_raw(384)?, guest.dump_elf()?] {
+        let whole = run("ps --json", &image).clean_rows();
         for &mib in &cuts {
             File::options().write(true).open(&image)?.set_len(mib << 20)?;
+            let listing = run("ps --json", &image);
+            let pids = |rows: &[Value]| Vec::from_iter(rows.iter().map(|row| row["pid"].clone()));
+            assert!(
+                pids(&listing.rows()).iter().all(|pid| pids(&whole).contains(pid)),
+                "{listing:?}"
+            );
+            if listing.status == Some(0) {
+                assert_eq!(pids(&listing.rows()), pids(&whole));
+            }
+            assert!(
+                mib != 380 || listing.stderr.contains(" MiB of the guest's RAM are missing"),
+                "{listing:?}"
+            );
             // What is left may hold part of a kernel, and then says only that this is damaged.
             for command in COMMANDS {
                 let outcome = run(command, &image);

@@ -19,7 +19,9 @@ pub fn withhold_btf(guest: &Guest) -> Result {
 
 #[track_caller]
 fn rows(outcome: &Outcome) -> Vec<Value> {
-    let warnings = outcome.warnings();
+    let mut warnings = outcome.warnings();
+    // The kernel with pages of 64 KiB has none. Of the others, the test asks for it by name.
+    warnings.retain(|warning| !warning.contains("the module address tree is left out"));
     assert!(matches!(warnings[..], [one] if one.contains("BTF is not used")), "{warnings:?}");
     outcome.rows()
 }
@@ -50,6 +52,7 @@ fn what_is_inferred_equals_the_btf(kernel: Kernel) -> Result {
         }
     }
     assert!(compared > 35, "{info}");
+    assert_eq!(info["origins"].to_string().contains("mod_tree_root"), kernel != Kernel::ARM64_64K);
 
     let check =
         || run(&format!("check --json --only {}", table_checks(kernel.architecture)), guest.name());

@@ -16,7 +16,8 @@ use std::fmt;
 
 use exoscope_memory::x86_64::Vcpu;
 use exoscope_memory::{
-    Architecture, PAGE_SIZE, PageTables, Paging, PhysAddr, PhysicalMemory, ReadPlan, Run, Source,
+    Architecture, PAGE_SIZE, PageTables, Paging, PhysAddr, PhysicalMemory, ReadPlan, Refusal, Run,
+    Source,
 };
 
 use self::image::{Candidate, Finder};
@@ -106,6 +107,10 @@ fn explain(source: &Source, failure: AttachError) -> AttachError {
     match (source.run(), source.account.cut_off) {
         (Some(Run::Unstarted), _) => AttachError::Unstarted,
         (_, Some(missing)) => AttachError::Beheaded(missing),
+        _ if source.account.is_filtered => AttachError::Stranger(Refusal::new(
+            format!("pages were filtered out of it, and without them {failure}"),
+            "take a dump that keeps all of the kernel's pages",
+        )),
         _ if matches!(failure, AttachError::CutOff(_)) => failure,
         _ => stranger::name(source).map_or(failure, AttachError::Stranger),
     }
@@ -121,10 +126,11 @@ fn fit(source: &Source, kernel: &mut Kernel) {
     ram_layout::choose(source, kernel);
     let account = &source.account;
     // A PV guest's map has its own numbers for frames, and the source may have the machine's.
-    if source.is_paravirtualized && kernel.has_foreign_frames()
-        || account.is_selective && account.cut_off.is_none()
-    {
+    if source.is_paravirtualized && kernel.has_foreign_frames() {
         kernel.missing_ram = 0;
+    } else if account.is_selective && account.cut_off.is_none() {
+        let lost = account.is_open_ended.then(|| ram_layout::beyond_end(source, kernel));
+        kernel.missing_ram = lost.unwrap_or(0);
     }
     kernel.missing_ram = match account.cut_off {
         None => kernel.missing_ram,

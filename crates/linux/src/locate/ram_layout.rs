@@ -83,6 +83,26 @@ pub(super) fn choose(source: &Source, kernel: &mut Kernel) {
     }
 }
 
+/// How much of the RAM that a source lacks lies above all that it has. A boot writes to the top of RAM,
+/// so no tool leaves much of that out for holding zeros.
+pub(super) fn beyond_end(source: &Source, kernel: &Kernel) -> u64 {
+    const SPARED: u64 = 16 << 20;
+    let memory = kernel.memory(source);
+    let end = memory.ranges().last().map_or(0, |last| last.end.0);
+    let beyond = |look: &Look<'_>| match firmware_ram(look) {
+        Ok(ram) => ram
+            .iter()
+            .map(|range| range.end.saturating_sub(range.start.max(end)))
+            .fold(0, u64::saturating_add),
+        Err(_) => kernel.missing_ram,
+    };
+    kernel
+        .look_in(memory, &mut ReadPlan::default(), beyond)
+        .ok()
+        .filter(|&bytes| bytes > SPARED)
+        .unwrap_or(0)
+}
+
 /// What is inferred has been checked against structures that may lie anywhere in RAM.
 fn rests_on_heap(kernel: &Kernel) -> bool {
     kernel.ensure_described().is_err()

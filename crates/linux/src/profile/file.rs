@@ -52,9 +52,11 @@ impl Profile {
         let mut file = BufReader::new(file);
         let head = file.fill_buf()?.to_vec();
         let (reader, limit): (Box<dyn Read>, _) = match head[..] {
-            [0x1f, 0x8b, ..] => (Box::new(flate2::bufread::GzDecoder::new(file)), MAX_UNPACKED),
+            [0x1f, 0x8b, ..] => {
+                (Box::new(flate2::bufread::MultiGzDecoder::new(file)), MAX_UNPACKED)
+            }
             [b'B', b'Z', b'h', ..] => {
-                (Box::new(bzip2::bufread::BzDecoder::new(file)), MAX_UNPACKED)
+                (Box::new(bzip2::bufread::MultiBzDecoder::new(file)), MAX_UNPACKED)
             }
             [0xfd, b'7', b'z', ..] => {
                 (Box::new(lzma_rust2::XzReader::new(file, true)), MAX_UNPACKED)
@@ -102,6 +104,10 @@ fn form(head: &[u8]) -> Result<Reader, ProfileError> {
         [b'P', b'K', 3, 4, ..] => "a ZIP archive, such as a profile of Volatility 2's",
         [b'!', b'<', b'a', b'r', ..] | [0xed, 0xab, 0xee, 0xdb, ..] => {
             "a package, from which the vmlinux must be unpacked"
+        }
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => "packed with zstd, and must be unpacked",
+        _ if head.get(257..262) == Some(b"ustar") => {
+            "a tar archive, from which the profile must be unpacked"
         }
         [b'M', b'Z', ..] => "a kernel that is packed for booting, and has no DWARF",
         _ => "neither BTF, a vmlinux nor a Volatility symbol table",

@@ -54,7 +54,7 @@ fn parse_as<Header: FileHeader<Endian = LE>>(
     let segments = header.program_headers(LE, data).map_err(broken)?;
     let of_type = |wanted| segments.iter().filter(move |segment| segment.p_type(LE) == wanted);
 
-    let (mut claimed, mut filtered) = (Vec::new(), 0_u64);
+    let (mut claimed, mut filtered, mut is_paged) = (Vec::new(), 0_u64, false);
     for segment in of_type(PT_LOAD) {
         let (start, len): (u64, u64) = (segment.p_paddr(LE).into(), segment.p_filesz(LE).into());
         let (offset, size): (u64, u64) = (segment.p_offset(LE).into(), segment.p_memsz(LE).into());
@@ -64,6 +64,7 @@ fn parse_as<Header: FileHeader<Endian = LE>>(
         }
         claimed.push(Region { start: PhysAddr(start), len, block: 0, offset });
         filtered = filtered.saturating_add(size.saturating_sub(len));
+        is_paged |= ![0, start].contains(&segment.p_vaddr(LE).into());
     }
     let notes = match of_type(PT_NOTE).next().map(|segment| segment.file_range(LE)) {
         Some((_, len)) if len > MAX_NOTE_BYTES => {
@@ -87,7 +88,7 @@ fn parse_as<Header: FileHeader<Endian = LE>>(
         Some(claimed.size() - image.layouts[0].size()).filter(|&missing| missing > 0);
     image.take_notes(notes);
     // With paging, QEMU gives a size to what is mapped and is no RAM.
-    if image.account.is_selective {
+    if image.account.is_selective || !is_paged {
         image.note_filtered(filtered);
     }
     Ok(image)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use exoscope_memory::{PhysAddr, SourceLost};
 use flate2::{Decompress, FlushDecompress, Status};
-use ruzstd::decoding::FrameDecoder;
+use zstd::bulk::Decompressor;
 
 use super::notes::{MAX_NOTE_BYTES, Notes};
 use super::pass::Pass;
@@ -17,6 +17,8 @@ use crate::ram::{Layout, Region};
 
 pub(super) const MAGIC: &[u8] = b"KDUMP   ";
 const DESCRIPTOR: u64 = 24;
+/// Filtering leaves a run in each few hundred KiB, so this is enough for some terabytes.
+const MAX_RUNS: usize = 1 << 23;
 const ZLIB: u64 = 0x1;
 const LZO: u64 = 0x2;
 const SNAPPY: u64 = 0x4;
@@ -92,17 +94,20 @@ pub(super) fn parse(store: Bytes) -> Result<Image, OpenError> {
         start: bitmaps + index * bitmap_len,
         len: bitmap_len.min(frames.div_ceil(8)),
     };
-    let room = store.len().checked_sub(descriptors).ok_or_else(lost_bitmap)? / DESCRIPTOR;
+    let room = store.written().checked_sub(2 * bitmap_len).ok_or_else(lost_bitmap)? / DESCRIPTOR;
     let (mut regions, mut kept, mut ram) = (Vec::new(), 0, 0);
     bitmap(0).each_run(|_, count| ram += count).ok_or_else(lost_bitmap)?;
     let outcome = bitmap(1).each_run(|first, count| {
-        if kept < room {
+        if kept < room && regions.len() <= MAX_RUNS {
             let (start, len, offset) = (PhysAddr(first * block), count * block, kept * block);
             regions.push(Region { start, len, block: 0, offset });
         }
         kept += count;
     });
     outcome.ok_or_else(lost_bitmap)?;
+    if regions.len() > MAX_RUNS {
+        return Err(absurd("runs of pages", MAX_RUNS as u64 + 1, MAX_RUNS as u64));
+    }
 
     let pages = Pages {
         units: Units::new(block, Codecs::default()),
@@ -172,7 +177,7 @@ struct Pages {
 struct Codecs {
     packed: Vec<u8>,
     zlib: Option<Decompress>,
-    zstd: Option<FrameDecoder>,
+    zstd: Option<Decompressor<'static>>,
 }
 
 impl Pages {
@@ -190,7 +195,7 @@ impl Pages {
         const BATCH: u64 = 4096;
         let zeros = self.descriptors + self.count * DESCRIPTOR;
         let (mut held, mut end) = (self.count, self.count);
-        if zeros > self.store.len() {
+        if zeros > self.store.len() || self.count > self.store.written() {
             return 0;
         }
         while end > 0 {
@@ -229,7 +234,7 @@ impl Pages {
             }
             LZO => lzokay::decompress::decompress(packed, page).ok(),
             SNAPPY => snap::raw::Decoder::new().decompress(packed, page).ok(),
-            ZSTD => codecs.zstd.get_or_insert_default().decode_all(packed, page).ok(),
+            ZSTD => codecs.zstd.get_or_insert_default().decompress_to_buffer(packed, page).ok(),
             _ => None,
         };
         (len == Some(page.len())).then_some(())

@@ -66,6 +66,7 @@ pub(super) fn parse(
     };
     // AVML leaves out the ranges that hold only zeros, in either format.
     (image.account.cut_off, image.account.is_selective) = (cut_off, true);
+    image.account.is_open_ended = true;
     Ok(image)
 }
 

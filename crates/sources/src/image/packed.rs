@@ -33,7 +33,8 @@ impl Packing {
             [0x1f, 0x8b, 8, ..] => Self::Gzip,
             [b'B', b'Z', b'h', b'1'..=b'9', ..] => Self::Bzip2,
             [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Self::Xz,
-            [0x28, 0xb5, 0x2f, 0xfd, ..] => Self::Zstd,
+            // The second starts a frame that is skipped, as `pzstd` writes.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
             [0x38, 0x8d, ..] => Self::Zlib,
             _ => return None,
         })
@@ -48,9 +49,7 @@ impl Packing {
             Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
             Self::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(packed)),
             Self::Xz => Box::new(lzma_rust2::XzReader::new(packed, true)),
-            Self::Zstd => {
-                Box::new(ruzstd::decoding::StreamingDecoder::new(packed).map_err(io::Error::other)?)
-            }
+            Self::Zstd => Box::new(zstd::Decoder::with_buffer(packed)?),
             Self::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(packed)),
         })
     }

@@ -51,6 +51,10 @@ impl Store for Spliced {
         self.pieces.last_key_value().map_or(0, |(start, (len, _))| start + len)
     }
 
+    fn written(&self) -> u64 {
+        self.pieces.values().map(|piece| piece.0).sum::<u64>().min(self.outer.written())
+    }
+
     /// Between the pieces lie zeros, as in a file that was written with seeks.
     fn read(&self, offset: u64, into: &mut [u8]) -> Option<()> {
         read_in_parts(offset, into, |offset, into| {

@@ -12,6 +12,11 @@ pub(super) type Bytes = Arc<dyn Store>;
 pub(super) trait Store: Send + Sync {
     fn len(&self) -> u64;
 
+    /// How many of its bytes were written, and are no gap. A table can be no larger.
+    fn written(&self) -> u64 {
+        self.len()
+    }
+
     /// Fails if any of the bytes is not there, or is damaged.
     fn read(&self, offset: u64, into: &mut [u8]) -> Option<()>;
 

@@ -72,6 +72,18 @@ proptest! {
     }
 }
 
+/// The writes of a flattened file may leave gaps, in which any table could claim to lie.
+#[test]
+fn a_table_in_a_gap_is_refused() {
+    let mut file = FORMATS[2].1(&Ram::from([(1, 1)]));
+    // The size of the bitmaps, in the first piece, and the count of frames, in the second.
+    file[4096 + 16 + 436..][..4].copy_from_slice(&(1_u32 << 22).to_le_bytes());
+    file[4096 + 32 + 4096 + 96..][..8].copy_from_slice(&(1_u64 << 36).to_le_bytes());
+    file.truncate(file.len() - 16);
+    file.extend([1 << 40, 8, 0].map(u64::to_be_bytes).concat());
+    assert!(open_bytes(file).err().unwrap().to_string().contains("its map of pages"));
+}
+
 #[test]
 fn absurd_sizes_are_refused() {
     let huge = (1_u64 << 60).to_le_bytes();

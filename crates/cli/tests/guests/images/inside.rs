@@ -158,6 +158,20 @@ fn convert(vmcore: &Path, options: &str) -> Result<PathBuf> {
     Ok(image)
 }
 
+/// Nothing in the file says that another range would follow.
+#[test]
+fn a_lime_image_that_lacks_its_last_range_is_not_called_clean() -> Result {
+    let guest = Machine::new(Kernel::V6_12).boot()?;
+    let (ram, image) = (fs::read(guest.dump_raw(384)?)?, guest.folder().join("lime"));
+    for (mib, status) in [(384, 0), (360, 2)] {
+        let header = [0x1_4c69_4d45, 0, (mib << 20) - 1, 0].map(u64::to_le_bytes).concat();
+        fs::write(&image, [&header, &ram[..(mib << 20) as usize]].concat())?;
+        let check = run("check", &image);
+        assert_eq!(check.status, Some(status), "{check:?}");
+    }
+    Ok(())
+}
+
 #[test]
 #[ignore = "slow"]
 fn limes_three_forms_and_avmls_are_read() -> Result {

@@ -103,7 +103,9 @@ fn a_migration_of_many_rounds_has_each_pages_last_change() -> Result {
         })
     })?;
     assert!(changes > 0, "QEMU sent no changes");
-    for (packer, name) in [("gzip -1", "gzip"), ("zstd -1", "zstd")] {
+    for (packer, name) in
+        [("gzip -1", "gzip"), ("pzstd -1", "zstd"), ("xz -0", "xz"), ("bzip2 -1", "bzip2")]
+    {
         let packed = guest.folder().join(name);
         host(&format!(r#"{packer} <"$1" >"$2""#), &[&image, &packed]);
         assert_named_and_clean(&packed, &format!("{STREAM}, {name}"));

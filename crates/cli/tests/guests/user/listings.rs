@@ -178,7 +178,8 @@ fn assert_sockets(guest: &Shell, exoscope: Exoscope<'_>, pids: [u32; 2]) -> Resu
 fn parse_socket(line: &str) -> Option<String> {
     let words: Vec<&str> = line.split_whitespace().collect();
     let (protocol, number) = (words[0], |index: usize| hex(words[index]));
-    number(1)?;
+    // Until the kernel has random numbers, it hides the address that starts some lines.
+    number(1).or(words[1].contains("ptrval").then_some(0))?;
     let kind =
         |index| Some(["", "stream", "dgram", "raw", "", "seqpacket"][number(index)? as usize]);
     let end = |index: usize| {

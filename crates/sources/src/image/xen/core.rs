@@ -59,7 +59,7 @@ pub fn parse(store: Bytes, progress: Progress<'_>) -> Result<Image, OpenError> {
     let count = (pages.1 / PAGE_SIZE).min(frames.1 / entry);
     let (mut ram, mut held) = (Scattered::new(store.clone()), 0);
     let mut pass = Pass::new(&*store, frames.0, 256 << 10, progress);
-    while held < count {
+    while held < count.min(store.written() / PAGE_SIZE) {
         let Some(frame) = pass.skip(entry - 8).and_then(|_| pass.fields::<8>()) else { break };
         let (frame, offset) = (frame.little(0, 8), pages.0.saturating_add(held * PAGE_SIZE));
         if frame != NO_FRAME && (frame >= MAX_RAM / PAGE_SIZE || offset > store.len()) {
