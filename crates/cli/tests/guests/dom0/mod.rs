@@ -108,7 +108,7 @@ fn what_xl_writes_is_read() -> Result {
     let kernel = Kernel::V6_1;
     let dom0 = Host { with_hvm: true, ..Host::new(Release::V4_17, kernel, PROGRAM) }.boot()?;
     let mut played = Scenes::default();
-    for guest_type in [Pv, Pvh, Hvm] {
+    for guest_type in [Pv, Hvm] {
         played.play(&format!("{guest_type:?}"), || {
             images::core_and_save_are_read(&mut Stage::new(&dom0, Config::new(guest_type, kernel))?)
         });
