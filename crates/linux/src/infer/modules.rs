@@ -116,7 +116,7 @@ pub(super) fn infer_memory(found: &mut Findings<'_, '_>) -> Option<()> {
             start.0.is_multiple_of(PAGE_SIZE)
                 && module.address - start < len
                 && len <= MAX_SIZE
-                && evidence.is_pointer(start + (len - 1 & !3))
+                && evidence.is_pointer(start + ((len - 1) & !3))
         })
     };
     let mut guesses = modules[0]

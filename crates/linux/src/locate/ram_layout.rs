@@ -151,7 +151,7 @@ fn firmware_ram(look: &Look<'_>) -> Result<Vec<Range<u64>>, Unreadable> {
     if look.kernel.architecture() == Architecture::Arm64 {
         // RAM is in one piece there, and its end is all that the kernel's image knows.
         let end = end_of_frames(look);
-        return Ok(Vec::from_iter((end > 0).then(|| look.kernel.page_tables.root.0..end)));
+        return Ok(Vec::from_iter((end > 0).then_some(look.kernel.page_tables.root.0..end)));
     }
     // It was no pointer before Linux 4.9, and had another name before 4.12.
     let mut names = ["e820_table_firmware", "e820_table", "e820_saved"].into_iter();

@@ -72,7 +72,7 @@ pub(super) fn parse_like(store: Bytes, likeness: Option<Refusal>) -> Result<Imag
     let boards = [Board::Pc { hole: size }].into_iter().chain(Board::any(size));
     let mut layouts: Vec<Layout> =
         boards.map(|board| Layout::new(board.place(&[size], []).0)).collect();
-    if size % MIB != 0 {
+    if !size.is_multiple_of(MIB) {
         layouts.extend(without_gaps(size));
     }
     let mut image = Image::guessed("raw memory", store, layouts);

@@ -104,7 +104,10 @@ impl Scattered {
         match place {
             Place::Nowhere => None,
             Place::At(offset) => self.store.read(offset + within as u64, into),
-            Place::Filled(byte) => Some(into.fill(byte)),
+            Place::Filled(byte) => {
+                into.fill(byte);
+                Some(())
+            }
             Place::Changed(_) => {
                 let (mut changes, mut page) = (Vec::new(), [0; PAGE_SIZE as usize]);
                 while let Place::Changed(number) = place {
@@ -116,7 +119,8 @@ impl Scattered {
                 for runs in changes.into_iter().rev() {
                     apply(&self.store.bytes(runs.start, runs.end - runs.start)?, &mut page)?;
                 }
-                Some(into.copy_from_slice(&page[within..][..into.len()]))
+                into.copy_from_slice(&page[within..][..into.len()]);
+                Some(())
             }
         }
     }
