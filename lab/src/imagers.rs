@@ -21,11 +21,19 @@ impl Guest {
         let path = self.folder().join(format);
         let _ = fs::remove_file(&path);
         let protocol = format!("file:{}", path.display());
+        // Packing gigabytes takes longer than an answer may.
+        let detach = format != "elf";
         self.qmp(
             "dump-guest-memory",
-            json!({"paging": false, "protocol": protocol, "format": format}),
+            json!({"paging": false, "protocol": protocol, "format": format, "detach": detach}),
         )?;
-        Ok(path)
+        loop {
+            match self.qmp("query-dump", json!({}))?["status"].as_str() {
+                Some("active") => std::thread::sleep(Duration::from_millis(50)),
+                Some("completed") => return Ok(path),
+                status => bail!("the dump has ended as {status:?}"),
+            }
+        }
     }
 
     /// Migrates the guest into a file, and leaves it stopped. `meanwhile` is told of each round that

@@ -97,6 +97,8 @@ struct Stage<'a> {
     architecture: Architecture,
     /// The kernels that the lab builds have none.
     has_tracing: bool,
+    /// The small x86-64 kernel does, so its files cannot be read.
+    lacks_page_array: bool,
     /// The options that make every check work.
     profile: Vec<&'a str>,
 }
@@ -111,6 +113,7 @@ fn each_mark_is_found_and_cleared(kernel: Kernel) -> Result {
         guest: &guest,
         memory: guest.memory()?,
         architecture: kernel.architecture,
+        lacks_page_array: kernel == Kernel::BARE,
         has_tracing: ![Kernel::BARE, Kernel::ARM64_64K].contains(&kernel),
         profile,
     };
@@ -234,6 +237,11 @@ impl Stage<'_> {
         listings::equal_the_guests_own(guest, &exoscope)?;
         guest.run("echo a line of the lab >/dev/kmsg")?;
         assert!(exoscope("dmesg").stdout.contains("] a line of the lab\n"));
+        if self.lacks_page_array {
+            let check = exoscope("check --json");
+            assert!(check.status == Some(0) && check.stderr.contains("VMEMMAP"), "{check:?}");
+            return Ok(());
+        }
         assert_eq!(exoscope("check --json").clean_rows(), [Value::Null; 0]);
         let marks = marks::leave(guest, &mut watching)?;
         marks.are_found(&exoscope, &mut watching)?;

@@ -85,11 +85,12 @@ impl Outcome {
 }
 
 /// What `check` and `watch` say of each image, of each guest that has no monitor, and of a kernel that
-/// was built with no tree of modules.
+/// was built with no tree of modules or array of pages.
 fn is_limit_of_source(line: &str) -> bool {
     line.ends_with(": it needs a running guest")
         || line.ends_with("so only the kernel's copies are checked")
         || line.ends_with("types have no member mod_tree_root.root")
+        || line.ends_with("(CONFIG_SPARSEMEM_VMEMMAP)")
 }
 
 /// Runs `exoscope WORDS TARGET`.

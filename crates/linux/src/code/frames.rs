@@ -52,6 +52,8 @@ impl Layout for PageArray {
         let symbols = &kernel.symbols;
         let base = match kernel.architecture() {
             Architecture::X86_64 => {
+                let mechanism = Missing::Mechanism("one array of pages (CONFIG_SPARSEMEM_VMEMMAP)");
+                symbols.address("vmemmap_populate").ok_or(mechanism)?;
                 symbols.address("vmemmap_base").map_or(Base::Fixed(FIXED_PAGE_ARRAY), Base::In)
             }
             Architecture::X86 => Base::In(symbols.require("mem_map")?),

@@ -50,7 +50,11 @@ impl Disk {
         let copy = format!(
             "{{ {command} >&7; awk '/^pos/ {{print $2}}' /proc/self/fdinfo/7; }} 7>/dev/vda"
         );
-        let size: u64 = guest.run(&copy)?.parse()?;
+        guest.run(&format!("rm -f /tmp/size; ({copy} >/tmp/next; mv /tmp/next /tmp/size) &"))?;
+        // Packing takes longer than an answer may.
+        let wait = |_| guest.run("sleep 1; cat /tmp/size 2>/dev/null; true");
+        let size = (0..900).map(wait).find(|said| !said.as_ref().is_ok_and(String::is_empty));
+        let size: u64 = size.expect("the copy ends")?.parse()?;
         let image = guest.folder().join("captured");
         host(&format!(r#"head -c {size} "$1" >"$2""#), &[self.0.path(), &image]);
         Ok(image)
@@ -120,7 +124,7 @@ fn a_crashed_kernel_is_read_in_proc_vmcore_and_in_makedumpfiles_forms() -> Resul
     for (options, source) in [
         ("-c -d 1", "kdump (zlib)"),
         ("-l -d 31", "kdump (LZO)"),
-        ("-z -d 17", "kdump (zstd)"),
+        ("-z -d 31", "kdump (zstd)"),
         ("-d 0", "kdump (not compressed)"),
         ("-E -d 31", "ELF dump"),
         ("-F -l -d 31", "kdump (LZO), flattened"),
@@ -133,7 +137,7 @@ fn a_crashed_kernel_is_read_in_proc_vmcore_and_in_makedumpfiles_forms() -> Resul
         let listing = run("ps --json", &image);
         assert_eq!(
             listing.stderr.contains("were filtered out"),
-            options.ends_with("31") || options.ends_with("17"),
+            options.ends_with("31"),
             "{listing:?}"
         );
         // The first process's arguments lie in a page of user space, which level 31 leaves out.

@@ -88,20 +88,26 @@ fn a_migration_of_many_rounds_has_each_pages_last_change() -> Result {
         let limits = json!({"downtime-limit": ms, "max-bandwidth": mib * MIB});
         guest.qmp("migrate-set-parameters", limits).map(drop)
     };
-    limit(1, 32)?;
     guest.run("while :; do read line </proc/meminfo; echo $line >/tmp/busy; done & sleep 1")?;
-    let mut changes = 0;
-    let image = assert_read(&guest, STREAM, || {
-        guest.migrate(&["xbzrle"], |round| {
-            let state = guest.qmp("query-migrate", json!({}))?;
-            changes = changes.max(state["xbzrle-cache"]["pages"].as_u64().unwrap_or(0));
-            match (round, changes) {
-                (..2, _) => Ok(()),
-                (_, ..100) => limit(1, 1),
-                _ => limit(10_000, 32),
-            }
-        })
-    })?;
+    let (mut changes, mut image) = (0, PathBuf::new());
+    // On a busy host the guest may write too little, and the migration end at once.
+    for _ in 0..10 {
+        limit(1, 32)?;
+        image = assert_read(&guest, STREAM, || {
+            guest.migrate(&["xbzrle"], |round| {
+                let state = guest.qmp("query-migrate", json!({}))?;
+                changes = changes.max(state["xbzrle-cache"]["pages"].as_u64().unwrap_or(0));
+                match (round, changes) {
+                    (..2, _) => Ok(()),
+                    (_, ..100) => limit(1, 1),
+                    _ => limit(10_000, 32),
+                }
+            })
+        })?;
+        if changes > 0 {
+            break;
+        }
+    }
     assert!(changes > 0, "QEMU sent no changes");
     for (packer, name) in
         [("gzip -1", "gzip"), ("pzstd -1", "zstd"), ("xz -0", "xz"), ("bzip2 -1", "bzip2")]

@@ -6,7 +6,7 @@ use exoscope_linux::{Content, Damage, Holdings, Look, Region, Space};
 use exoscope_memory::{PAGE_SIZE, ReadPlan, VirtAddr};
 use foldhash::fast::RandomState;
 
-/// How many pages of one process are compared.
+/// How many pages of one process are compared, each in pieces of 4 KiB.
 const MAX_PAGES: usize = 32;
 /// Copying and hashing a page costs about as much as this many small reads.
 const COST_OF_PAGE: usize = 4;
@@ -75,7 +75,11 @@ impl Slumber {
                 }
                 Ok((at, new))
             };
-            pages.take(MAX_PAGES).map(VirtAddr).map(compare).collect::<Result<Vec<_>, Damage>>()
+            pages
+                .take(MAX_PAGES * (look.kernel.page_size() / PAGE_SIZE) as usize)
+                .map(VirtAddr)
+                .map(compare)
+                .collect::<Result<Vec<_>, Damage>>()
         })?;
         let cost = COST_OF_PAGE * pages.len();
         if rest(look, held) == Some(odometer) {
