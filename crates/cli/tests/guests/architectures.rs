@@ -95,9 +95,9 @@ struct Stage<'a> {
     guest: &'a Guest,
     memory: KernelMemory<'a>,
     architecture: Architecture,
-    /// The kernels that the lab builds have none.
-    has_tracing: bool,
-    /// The small x86-64 kernel does, so its files cannot be read.
+    /// The kernels that the lab builds have no tracing, and no call that writes to another process.
+    is_small: bool,
+    /// The small x86-64 kernel's files cannot be read.
     lacks_page_array: bool,
     /// The options that make every check work.
     profile: Vec<&'a str>,
@@ -114,7 +114,7 @@ fn each_mark_is_found_and_cleared(kernel: Kernel) -> Result {
         memory: guest.memory()?,
         architecture: kernel.architecture,
         lacks_page_array: kernel == Kernel::BARE,
-        has_tracing: ![Kernel::BARE, Kernel::ARM64_64K].contains(&kernel),
+        is_small: [Kernel::BARE, Kernel::ARM64_64K].contains(&kernel),
         profile,
     };
     perform(&[
@@ -183,7 +183,7 @@ impl Stage<'_> {
     fn the_kernel_is_checked(&self) -> Result {
         let Self { guest, memory, .. } = self;
         let mut watching = self.watch_all()?;
-        if self.has_tracing {
+        if !self.is_small {
             guest.run(
                 "mount -t tracefs tracefs /sys/kernel/tracing && cd /sys/kernel/tracing && \
             echo 'vfs_* dummy_*' >set_ftrace_filter && echo function >current_tracer && \
@@ -244,6 +244,10 @@ impl Stage<'_> {
         }
         assert_eq!(exoscope("check --json").clean_rows(), [Value::Null; 0]);
         let marks = marks::leave(guest, &mut watching)?;
+        if self.is_small {
+            marks.assert_in(&exoscope("check --json"));
+            return Ok(());
+        }
         marks.are_found(&exoscope, &mut watching)?;
         marks.are_cleared(guest, &exoscope, &mut watching)?;
         watching.stop()
