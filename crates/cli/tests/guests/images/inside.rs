@@ -141,8 +141,14 @@ fn a_crashed_kernel_is_read_in_proc_vmcore_and_in_makedumpfiles_forms() -> Resul
             "{listing:?}"
         );
         // The first process's arguments lie in a page of user space, which level 31 leaves out.
-        let is_absent = listing.rows()[0]["cmdline"].is_null();
-        assert_eq!(is_absent, options.ends_with("31"), "{listing:?}");
+        // As ELF, it leaves out only long runs.
+        match listing.rows()[0]["cmdline"].as_str() {
+            Some(words) => {
+                assert_eq!(words, "/bin/busybox sh /init");
+                assert!(options.contains("-E") || !options.ends_with("31"));
+            }
+            None => assert!(options.ends_with("31"), "{listing:?}"),
+        }
         assert_cuts_are_told(&image)?;
     }
     Ok(())
