@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use exoscope_packing::Packing;
 use exoscope_types::{SymbolTable, Types, btf_of_dwarf};
 use object::elf::{FileHeader32, FileHeader64};
 use object::read::elf::{ElfFile, FileHeader};
@@ -43,7 +44,7 @@ pub enum ProfileError {
 
 impl Profile {
     /// Reads raw BTF, a `vmlinux` that has BTF or DWARF, or one of Volatility 3's symbol tables. The
-    /// first and the last may be packed with xz, gzip or bzip2.
+    /// first and the last may be packed with gzip, bzip2, xz, zstd or lz4.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, ProfileError> {
         let file = File::open(&path)?;
         if file.metadata()?.len() > MAX_BYTES {
@@ -51,17 +52,9 @@ impl Profile {
         }
         let mut file = BufReader::new(file);
         let head = file.fill_buf()?.to_vec();
-        let (reader, limit): (Box<dyn Read>, _) = match head[..] {
-            [0x1f, 0x8b, ..] => {
-                (Box::new(flate2::bufread::MultiGzDecoder::new(file)), MAX_UNPACKED)
-            }
-            [b'B', b'Z', b'h', ..] => {
-                (Box::new(bzip2::bufread::MultiBzDecoder::new(file)), MAX_UNPACKED)
-            }
-            [0xfd, b'7', b'z', ..] => {
-                (Box::new(lzma_rust2::XzReader::new(file, true)), MAX_UNPACKED)
-            }
-            _ => (Box::new(file), form(&head).map(|_| MAX_BYTES)?),
+        let (reader, limit): (Box<dyn Read>, _) = match Packing::of(&head) {
+            Some(packing) => (packing.decoder(file)?, MAX_UNPACKED),
+            None => (Box::new(file), form(&head).map(|_| MAX_BYTES)?),
         };
         let mut bytes = Vec::new();
         if reader.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
@@ -105,7 +98,6 @@ fn form(head: &[u8]) -> Result<Reader, ProfileError> {
         [b'!', b'<', b'a', b'r', ..] | [0xed, 0xab, 0xee, 0xdb, ..] => {
             "a package, from which the vmlinux must be unpacked"
         }
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => "packed with zstd, and must be unpacked",
         _ if head.get(257..262) == Some(b"ustar") => {
             "a tar archive, from which the profile must be unpacked"
         }

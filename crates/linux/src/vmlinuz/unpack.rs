@@ -2,6 +2,8 @@
 
 use std::io::Read;
 
+use exoscope_packing::Packing;
+
 use super::{KernelFileError, MAX_BYTES};
 
 pub(super) const HEADER: usize = 0x250;
@@ -34,20 +36,11 @@ pub(super) fn unpack(file: Vec<u8>) -> Result<Vec<u8>, KernelFileError> {
     if size > MAX_BYTES {
         return Err(KernelFileError::TooLarge);
     }
-    let reader: Box<dyn Read> = match packed {
-        [0x1f, 0x8b, ..] => Box::new(flate2::read::GzDecoder::new(payload)),
-        [b'B', b'Z', b'h', ..] => Box::new(bzip2::read::BzDecoder::new(packed)),
-        [0xfd, b'7', b'z', ..] => Box::new(lzma_rust2::XzReader::new(packed, false)),
-        [0x02, 0x21, 0x4c, 0x18, ..] => Box::new(lz4_flex::frame::FrameDecoder::new(packed)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(
-            ruzstd::decoding::StreamingDecoder::new(packed).map_err(|error| damaged(&error))?,
-        ),
-        _ => {
-            return Err(KernelFileError::Unsupported(
-                "is packed with none of gzip, bzip2, xz, lz4 and zstd",
-            ));
-        }
-    };
+    let packing = Packing::of(packed).ok_or(KernelFileError::Unsupported(
+        "is packed with none of gzip, bzip2, xz, lz4 and zstd",
+    ))?;
+    let stream = if packing == Packing::Gzip { payload } else { packed };
+    let reader = packing.decoder(stream).map_err(|error| damaged(&error))?;
     let mut elf = Vec::new();
     reader.take(size + 1).read_to_end(&mut elf).map_err(|error| damaged(&error))?;
     if elf.len() as u64 != size {

@@ -1,8 +1,9 @@
 //! `virsh save`, and the memory files of libvirt's snapshots: the domain's XML, then QEMU's stream.
 
-use super::packed::Packing;
+use exoscope_packing::Packing;
+
 use super::store::Bytes;
-use super::{Image, Progress, damaged, migration};
+use super::{Image, Progress, damaged, migration, packed};
 use crate::OpenError;
 
 /// It goes on with `Save`, or with `Part` until the last byte has been written.
@@ -18,7 +19,7 @@ pub(super) fn parse(store: Bytes, progress: Progress<'_>) -> Result<Image, OpenE
         head(start).or_else(|| head(start.next_multiple_of(4096))).ok_or_else(lost)?;
     let image = match Packing::of(&head.0) {
         Some(packing) => {
-            let (stream, _) = packing.unpack(&*store, start, progress)?;
+            let (stream, _) = packed::unpack(packing, &*store, start, progress)?;
             migration::parse(stream, 0, progress)?.within(packing.name())
         }
         None if head.0.starts_with(b"\x89LZO") => {

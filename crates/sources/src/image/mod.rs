@@ -16,7 +16,6 @@ mod raw;
 mod scattered;
 mod spliced;
 mod store;
-
 mod units;
 mod xen;
 
@@ -27,11 +26,12 @@ use std::sync::Arc;
 
 use exoscope_memory::x86_64::Vcpu;
 use exoscope_memory::{Account, Refusal, Registers, Source};
+use exoscope_packing::Packing;
 
 use self::memory::StoredRam;
 pub use self::notes::Context;
 use self::notes::Notes;
-use self::packed::Packing;
+
 pub use self::plan::Plan;
 use self::store::{Bytes, Plain};
 use crate::ram::{Layout, MIB, RamFile, RamFiles};
@@ -214,14 +214,13 @@ fn parse_packed(
     packing: Packing,
     progress: Progress<'_>,
 ) -> Result<Image, OpenError> {
-    let head = packing.peek(&*store, HEAD);
+    let head = packed::peek(packing, &*store, HEAD);
     let is_raw = packing == Packing::Zlib && head.len() == HEAD as usize;
     let parser = parser(&head).filter(|_| !head.starts_with(qcow2::MAGIC));
     let Some(parser) = parser.or(is_raw.then_some(|store, _| raw::parse(store))) else {
-        let what = format!("it is a {} archive", packing.name());
-        let likeness = Refusal::new(what, raw::ARCHIVE);
+        let likeness = Refusal::new(format!("it is {}", packing.archive()), raw::ARCHIVE);
         return raw::parse_like(store, Some(likeness));
     };
-    let (inner, is_whole) = packing.unpack(&*store, 0, progress)?;
+    let (inner, is_whole) = packed::unpack(packing, &*store, 0, progress)?;
     Ok(parser(inner, progress)?.within(packing.name()).ended_early(!is_whole))
 }

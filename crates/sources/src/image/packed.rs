@@ -1,113 +1,102 @@
 //! Streams that are compressed as a whole. They have no index, so they are unpacked once, into a file
 //! that has no name and no blocks of zeros.
 
-use std::env;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::mpsc;
+use std::{env, thread};
 
-use super::store::{Bytes, Plain, Store};
+use exoscope_packing::Packing;
+
+use super::store::{Bytes, Cursor, Plain, Store};
 use super::{MAX_RAM, Progress, absurd};
 use crate::OpenError;
 use crate::ram::MIB;
 
 const PIECE: usize = 1 << 20;
+/// How many pieces may wait for the disk.
+const PIECES: usize = 4;
 const HOLE: usize = 64 << 10;
 /// The host's other programs are left this much of the disk.
 const SPARED: u64 = 256 * MIB;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Packing {
-    Gzip,
-    Bzip2,
-    Xz,
-    Zstd,
-    /// What LiME writes with `compress=1`.
-    Zlib,
+/// The first bytes of what a store holds.
+pub(super) fn peek(packing: Packing, store: &dyn Store, len: u64) -> Vec<u8> {
+    let mut head = Vec::new();
+    // Whatever came before an error is all that there is.
+    let _ = packing
+        .decoder(BufReader::new(store.cursor()))
+        .and_then(|all| all.take(len).read_to_end(&mut head));
+    head
 }
 
-impl Packing {
-    pub fn of(head: &[u8]) -> Option<Self> {
-        Some(match head {
-            [0x1f, 0x8b, 8, ..] => Self::Gzip,
-            [b'B', b'Z', b'h', b'1'..=b'9', ..] => Self::Bzip2,
-            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Self::Xz,
-            // The second starts a frame that is skipped, as `pzstd` writes.
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
-            [0x38, 0x8d, ..] => Self::Zlib,
-            _ => return None,
-        })
+/// What a store holds from an offset on, and whether that was whole.
+pub(super) fn unpack(
+    packing: Packing,
+    store: &dyn Store,
+    start: u64,
+    progress: Progress<'_>,
+) -> Result<(Bytes, bool), OpenError> {
+    // `/tmp` is often in memory.
+    let folder = env::var_os("TMPDIR").map_or("/var/tmp".into(), PathBuf::from);
+    let no_room = |error: io::Error| {
+        let (name, folder) = (packing.name(), folder.display());
+        OpenError::unusable(
+            format!("it is packed with {name}, and cannot be unpacked in {folder}: {error}"),
+            "set TMPDIR to a folder that has room for it",
+        )
+    };
+    let file = tempfile::tempfile_in(&folder).map_err(no_room)?;
+    let mut cursor = store.cursor();
+    cursor.position = start;
+    let packed =
+        BufReader::with_capacity(PIECE, Reporting { cursor, total: store.len(), progress });
+    let (len, is_whole) =
+        packing.decoder(packed).and_then(|decoder| spool(decoder, &file)).map_err(no_room)?;
+    if len > MAX_RAM {
+        return Err(absurd("bytes", len, MAX_RAM));
     }
+    file.set_len(len).and_then(|()| Plain::open(file)).map(|all| (all, is_whole)).map_err(no_room)
+}
 
-    pub fn name(self) -> &'static str {
-        ["gzip", "bzip2", "xz", "zstd", "zlib"][self as usize]
-    }
-
-    fn decoder<'r>(self, packed: impl BufRead + 'r) -> io::Result<Box<dyn Read + 'r>> {
-        Ok(match self {
-            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
-            Self::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(packed)),
-            Self::Xz => Box::new(lzma_rust2::XzReader::new(packed, true)),
-            Self::Zstd => Box::new(zstd::Decoder::with_buffer(packed)?),
-            Self::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(packed)),
-        })
-    }
-
-    /// The first bytes of what a store holds.
-    pub fn peek(self, store: &dyn Store, len: u64) -> Vec<u8> {
-        let mut head = Vec::new();
-        // Whatever came before an error is all that there is.
-        let _ = self
-            .decoder(BufReader::new(store.cursor()))
-            .and_then(|all| all.take(len).read_to_end(&mut head));
-        head
-    }
-
-    /// What a store holds from an offset on, and whether that was whole.
-    pub fn unpack(
-        self,
-        store: &dyn Store,
-        start: u64,
-        progress: Progress<'_>,
-    ) -> Result<(Bytes, bool), OpenError> {
-        // `/tmp` is often in memory.
-        let folder = env::var_os("TMPDIR").map_or("/var/tmp".into(), PathBuf::from);
-        let no_room = |error: io::Error| {
-            OpenError::unusable(
-                format!(
-                    "it is packed with {}, and cannot be unpacked in {}: {error}",
-                    self.name(),
-                    folder.display()
-                ),
-                "set TMPDIR to a folder that has room for it",
-            )
-        };
-        let file = tempfile::tempfile_in(&folder).map_err(no_room)?;
-        let mut cursor = store.cursor();
-        cursor.position = start;
-        let packed =
-            BufReader::with_capacity(PIECE, Reporting { cursor, total: store.len(), progress });
-        let (mut piece, mut len) = (Vec::with_capacity(PIECE), 0);
-        let mut decoder = self.decoder(packed);
-        let is_whole = loop {
-            piece.clear();
-            let Ok(decoder) = &mut decoder else { break false };
-            let outcome = decoder.take(PIECE as u64).read_to_end(&mut piece);
-            write_sparsely(&file, len, &piece).map_err(no_room)?;
-            len += piece.len() as u64;
-            if len > MAX_RAM {
-                return Err(absurd("bytes", len, MAX_RAM));
+/// Says how much a decoder gave, and whether it came to its end. Writing costs half as much as the
+/// fastest decoder does, so another thread does it.
+fn spool(mut decoder: impl Read, file: &File) -> io::Result<(u64, bool)> {
+    let (full, to_write) = mpsc::channel::<(u64, Vec<u8>, usize)>();
+    let (written, empty) = mpsc::channel();
+    (0..PIECES).for_each(|_| written.send(vec![0; PIECE]).expect("the receiver is at hand"));
+    thread::scope(|scope| {
+        let writer = thread::Builder::new().spawn_scoped(scope, move || {
+            to_write.into_iter().try_for_each(|(start, piece, len)| {
+                write_sparsely(file, start, &piece[..len]).map(|()| drop(written.send(piece)))
+            })
+        })?;
+        let (mut total, mut is_whole) = (0, false);
+        for mut piece in empty {
+            let (len, outcome) = fill(&mut decoder, &mut piece);
+            let is_taken = full.send((total, piece, len)).is_ok();
+            (total, is_whole) = (total + len as u64, outcome.is_ok());
+            if len < PIECE || total > MAX_RAM || !is_taken {
+                break;
             }
-            if piece.len() < PIECE {
-                break outcome.is_ok();
-            }
-        };
-        file.set_len(len)
-            .and_then(|()| Plain::open(file))
-            .map(|all| (all, is_whole))
-            .map_err(no_room)
+        }
+        drop(full);
+        writer.join().expect("writing does not panic").map(|()| (total, is_whole))
+    })
+}
+
+/// `read_exact` would not say how much came before an error.
+fn fill(decoder: &mut impl Read, piece: &mut [u8]) -> (usize, io::Result<()>) {
+    let mut len = 0;
+    while len < piece.len() {
+        match decoder.read(&mut piece[len..]) {
+            Ok(more @ 1..) => len += more,
+            end => return (len, end.map(drop)),
+        }
     }
+    (len, Ok(()))
 }
 
 fn write_sparsely(file: &File, start: u64, bytes: &[u8]) -> io::Result<()> {
@@ -122,7 +111,7 @@ fn write_sparsely(file: &File, start: u64, bytes: &[u8]) -> io::Result<()> {
 }
 
 struct Reporting<'s, 'p> {
-    cursor: super::store::Cursor<'s>,
+    cursor: Cursor<'s>,
     total: u64,
     progress: Progress<'p>,
 }

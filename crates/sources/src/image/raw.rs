@@ -14,7 +14,7 @@ pub(super) const ARCHIVE: &str = "unpack it, and give the memory image that is i
 const WINDOWS: &str = "only Linux guests can be read";
 
 /// Each kind of file that is taken for memory, with its signature's offset and the next step.
-const OTHER_FILES: [(usize, &[u8], &str, &str); 30] = [
+const OTHER_FILES: [(usize, &[u8], &str, &str); 29] = [
     (0, b"KDMV", "a VMDK disk image", DISK),
     (0, b"# Disk DescriptorFile", "a VMDK disk image", DISK),
     (0, b"vhdxfile", "a VHDX disk image", DISK),
@@ -34,7 +34,6 @@ const OTHER_FILES: [(usize, &[u8], &str, &str); 30] = [
     (0, b"7z\xbc\xaf\x27\x1c", "a 7-Zip archive", ARCHIVE),
     (0, b"Rar!\x1a\x07", "a RAR archive", ARCHIVE),
     (0, b"\x89LZO", "an lzop archive", ARCHIVE),
-    (0, b"\x04\x22\x4d\x18", "an LZ4 archive", ARCHIVE),
     (0, b"VMA\0", "a Proxmox archive of disks", DISK),
     (0, b"PAGEDU64", "a crash dump of Windows", WINDOWS),
     (0, b"PAGEDUMP", "a crash dump of Windows", WINDOWS),

@@ -20,7 +20,7 @@ fn disks_and_archives_are_named() -> Result {
         (r#"truncate -s 64M "$1"; /sbin/mkfs.ext4 -q "$1""#.into(), "an ext4 file system"),
         (r#"head -c 3M /dev/zero >"$1.raw"; tar -cf "$1" -C / ".$1.raw""#.into(), "a tar archive"),
         (archive("tar -cz -C /bin sh"), "a gzip archive"),
-        (archive("tail -c +9 | xz -0"), "xz archive"),
+        (archive("tail -c +9 | xz -0"), "an xz archive"),
         (archive("tail -c +9 | zstd"), "a zstd archive"),
     ]
     .into_iter()
