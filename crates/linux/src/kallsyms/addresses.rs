@@ -70,12 +70,24 @@ impl Addresses {
             let found = Self { offsets, encoding, count };
             let surrounds_table = found.get(0) < count_address
                 && found.get(count - 1).0.abs_diff(count_address.0) < MAX_IMAGE;
-            (surrounds_table && (0..count).map(|index| found.get(index)).is_sorted())
-                .then_some(found)
+            (surrounds_table && found.is_sorted()).then_some(found)
         })
     }
 
-    #[inline]
+    /// In a plain loop, the compiler asks for the encoding once.
+    fn is_sorted(&self) -> bool {
+        let mut last = VirtAddr(0);
+        for index in 0..self.count {
+            let next = self.get(index);
+            if next < last {
+                return false;
+            }
+            last = next;
+        }
+        true
+    }
+
+    #[inline(always)]
     pub fn get(&self, index: usize) -> VirtAddr {
         let offset = || i32::from_le_bytes(self.offsets.as_chunks().0[index]);
         match self.encoding {

@@ -71,14 +71,12 @@ impl Names {
             let start = end - step * SEARCH_STEP as u64;
             read(start, &mut window);
             let mut guesses = Vec::new();
-            for (index, &word) in window.as_chunks().0.iter().enumerate().rev() {
-                let count = u32::from_le_bytes(word) as usize;
-                if (NAMES_PER_MARKER + 1..=MAX_SYMBOLS).contains(&count) {
-                    let guess = |&arrangement| {
-                        Guess::new(start + 4 * index as u64, count, end, arrangement)
-                    };
-                    guesses.extend(ARRANGEMENTS.iter().filter_map(guess));
-                }
+            // A name takes two bytes at least.
+            let most = MAX_SYMBOLS.min(step as usize * SEARCH_STEP / 2);
+            for (index, count) in counts(&window, most).rev() {
+                let at = start + 4 * index as u64;
+                guesses
+                    .extend(ARRANGEMENTS.iter().filter_map(|&way| Guess::new(at, count, end, way)));
             }
             guesses
         });
@@ -140,7 +138,6 @@ impl Guess {
             (count.div_ceil(NAMES_PER_MARKER) as u64 * marker_size).next_multiple_of(alignment);
         let trailer = markers_len + (count as u64 * sequence_size).next_multiple_of(alignment);
         let names = count_address + alignment;
-        // A name takes two bytes at least.
         (count_address.0.is_multiple_of(alignment)
             && tokens - count_address >= alignment + 2 * count as u64 + trailer)
             .then_some(Self { count_address, count, names, markers: tokens - trailer, arrangement })
@@ -213,6 +210,21 @@ impl Guess {
         let end = align_up(self.markers - rest.len() as u64, self.arrangement.alignment);
         (end == self.markers).then_some((bytes, markers, fingerprints))
     }
+}
+
+/// The words of a window that may count up to `most` symbols, each with its index.
+fn counts(window: &[u8], most: usize) -> impl DoubleEndedIterator<Item = (usize, usize)> {
+    const BLOCK: usize = 32;
+    const LEAST: u32 = NAMES_PER_MARKER as u32 + 1;
+    let span = most as u32 - LEAST;
+    let is_count = move |word: &[u8; 4]| u32::from_le_bytes(*word).wrapping_sub(LEAST) <= span;
+    // As in `position`, a whole block is asked at once.
+    let blocks = window.as_chunks::<4>().0.as_chunks::<BLOCK>().0.iter().enumerate();
+    blocks
+        .filter(move |(_, block)| block.iter().fold(false, |found, word| found | is_count(word)))
+        .flat_map(|(number, block)| (number * BLOCK..(number + 1) * BLOCK).zip(block))
+        .filter(move |(_, word)| is_count(word))
+        .map(|(index, word)| (index, u32::from_le_bytes(*word) as usize))
 }
 
 /// Takes one name's tokens off the front.
