@@ -120,6 +120,12 @@ impl Knowledge {
         };
         Self { version, types, types_from, origins, btf_fault, is_unfinished, without_modules }
     }
+
+    pub fn btf_warning(&self) -> Option<String> {
+        self.btf_fault
+            .as_ref()
+            .map(|fault| format!("the kernel's BTF is not used, since it {fault}"))
+    }
 }
 
 /// Nothing if the kernel was built without.

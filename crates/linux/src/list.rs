@@ -35,11 +35,19 @@ pub enum Damage {
     #[error("the structure at {0} is malformed")]
     Malformed(VirtAddr),
     /// A pointer leads nowhere.
-    #[error("a pointer is wild: {0}")]
+    #[error("{}: {}", verdict(.0), .0)]
     WildPointer(#[from] ReadError),
     /// There are more entries than any real guest has.
     #[error("it has more than the limit of {0} entries")]
     TooLong(usize),
+}
+
+/// A cut-off or filtered image lacks pages that sound pointers lead to.
+fn verdict(error: &ReadError) -> &'static str {
+    match error {
+        ReadError::Unmapped(_) => "a pointer is wild",
+        ReadError::Absent(_) => "a page is absent",
+    }
 }
 
 impl Damage {

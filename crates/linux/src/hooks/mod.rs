@@ -170,9 +170,7 @@ impl Look<'_> {
         for (record, outcome) in outcomes {
             match outcome {
                 // A mechanism that is not built in has no symbol.
-                Ok(()) | Err(Fault::Missing(Missing::Symbol(_))) => {}
-                // The kernel was built without.
-                Err(Fault::Missing(Missing::Mechanism(_))) => {}
+                Ok(()) | Err(Fault::Missing(Missing::Symbol(_) | Missing::Mechanism(_))) => {}
                 Err(Fault::Missing(missing)) => found.missing.push((record, missing)),
                 Err(Fault::Damage(damage)) => found.damage.push((record, damage)),
             }

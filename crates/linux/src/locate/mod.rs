@@ -31,8 +31,6 @@ use crate::{AttachError, Kernel, Phase};
 
 /// The process whose tables a vCPU was using may exit before they are read.
 const REGISTER_TRIES: usize = 3;
-/// How the warning starts that a profile makes needless.
-pub(crate) const BTF_NOT_USED: &str = "the kernel's BTF is not used";
 
 /// How hard to look for a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,13 +77,7 @@ pub fn attach(source: &Source, search: Search) -> Result<Kernel, AttachError> {
     let mut kernel = found.map_err(|failure| explain(source, failure))?;
     fit(source, &mut kernel);
     kernel.warnings.extend(source.account.warnings.iter().cloned());
-    kernel.warnings.extend(
-        kernel
-            .knowledge
-            .btf_fault
-            .as_ref()
-            .map(|fault| format!("{BTF_NOT_USED}, since it {fault}")),
-    );
+    kernel.warnings.extend(kernel.knowledge.btf_warning());
     kernel.has_interrupt_gates = !source.is_paravirtualized;
 
     let memory = kernel.memory(source);

@@ -10,7 +10,7 @@ use exoscope_memory::{ReadPlan, Source, VirtAddr};
 use exoscope_types::Types;
 
 pub use self::file::ProfileError;
-use crate::locate::BTF_NOT_USED;
+
 use crate::{GuestText, Kernel, Symbols};
 
 /// How many of a profile's functions are looked for in the guest.
@@ -145,7 +145,7 @@ impl Profile {
 impl Kernel {
     /// Takes its types from a profile from now on, and any symbols that it lacks.
     pub fn adopt(&mut self, source: &Source, profile: &Profile) -> Result<(), WrongProfile> {
-        let memory = self.memory(source);
+        let (memory, needless) = (self.memory(source), self.knowledge.btf_warning());
         let mut difference =
             profile.difference_in_code(&self.symbols).or_else(|| profile.difference_in_types(self));
         if difference.is_none() {
@@ -163,7 +163,7 @@ impl Kernel {
             }
         }
         let Some(difference) = difference else {
-            self.warnings.retain(|warning| !warning.starts_with(BTF_NOT_USED));
+            self.warnings.retain(|warning| Some(warning) != needless.as_ref());
             return Ok(());
         };
         let banner = self
