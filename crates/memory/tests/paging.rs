@@ -107,6 +107,59 @@ fn what_the_processor_would_refuse_is_unmapped() {
 }
 
 #[test]
+fn x86_has_two_levels_or_with_pae_three() {
+    let two = PageTables { root: PhysAddr(0x1000), paging: Paging::X86 };
+    let ram = Ram::new(&[
+        (0x1000 + 768 * 4, 0x2003 << 32 | 0x0080_00e3), // a page of 4 MiB, and then a table
+        (0x2000, 0x9003 << 32 | 0x7002),                // not present, and then a page
+    ]);
+    assert_eq!(ram.translate(two, 0xc032_1456), Ok(0xb2_1456));
+    assert_eq!(ram.translate(two, 0xc040_1abc), Ok(0x9abc));
+    for at in [0xc040_0000, 0x1_c040_1abc] {
+        assert_eq!(ram.translate(two, at), Err(ReadError::Unmapped(VirtAddr(at))));
+    }
+
+    // A process's top table has 32 bytes, and need not start a page.
+    let three = PageTables { root: PhysAddr(0x1020), paging: Paging::X86_PAE };
+    let ram = Ram::new(&[
+        (0x1020 + 3 * 8, 0x2001),
+        (0x2000, 0x8000_0001_0020_00e3), // 2 MiB above 4 GiB, no execute
+        (0x2000 + 8, 0x3003),
+        (0x3000 + 8, 0x9003),
+    ]);
+    assert_eq!(ram.translate(three, 0xc012_3456), Ok(0x1_0032_3456));
+    assert_eq!(ram.translate(three, 0xc020_1abc), Ok(0x9abc));
+}
+
+#[test]
+fn arm64_has_blocks_and_pages_of_each_size() {
+    let tables =
+        |page_bits, bits| PageTables { root: PhysAddr(0), paging: Paging::arm64(page_bits, bits) };
+    let ram = Ram::new(&[
+        (511 * 8, 0x1003),
+        (510 * 8, 0x4000_0401), // a block of 1 GiB
+        (0x1000, 0x2003),
+        (0x2000, 0x0060_0000_4000_9403), // a page that nobody may execute
+        (0x2000 + 8, 0x4000_a401),       // the last level has no blocks
+    ]);
+    let small = tables(12, 39);
+    assert_eq!(ram.translate(small, 0xffff_ffff_8123_4567), Ok(0x4123_4567));
+    assert_eq!(ram.translate(small, 0xffff_ffff_c000_0abc), Ok(0x4000_9abc));
+    // The second would be a process's, and the third lies between the halves.
+    for at in [0xffff_ffff_c000_1000, 0x7f_c000_0abc, 0xffff_ff7f_c000_0abc] {
+        assert_eq!(ram.translate(small, at), Err(ReadError::Unmapped(VirtAddr(at))));
+    }
+
+    let ram = Ram::new(&[(2047 * 8, 0x4003), (0x4000 + 8, 0x4000_c403), (2046 * 8, 0x4200_0401)]);
+    assert_eq!(ram.translate(tables(14, 36), 0xffff_ffff_fe00_7abc), Ok(0x4000_fabc));
+    assert_eq!(ram.translate(tables(14, 36), 0xffff_ffff_fd23_4567), Ok(0x4323_4567));
+    // This table fills the RAM, so it serves as its own next level.
+    let ram = Ram::new(&[(8191 * 8, 0x3), (8, 0x4003_0403), (8190 * 8, 0x6000_0401)]);
+    assert_eq!(ram.translate(tables(16, 42), 0xffff_ffff_e001_fabc), Ok(0x4003_fabc));
+    assert_eq!(ram.translate(tables(16, 42), 0xffff_ffff_d234_5678), Ok(0x7234_5678));
+}
+
+#[test]
 fn a_word_across_two_pages_comes_from_both() {
     let (ram, mut plan) = (tables(), ReadPlan::default());
     let space = AddressSpace::new(View::new(&ram, &mut plan), FOUR);
@@ -177,9 +230,12 @@ proptest! {
         for index in 0..SIZE as u64 / 8 {
             ram.set(index * 8, entry.wrapping_add(index.wrapping_mul(step)) & 0xfff0_0000_0001_ffff);
         }
-        for at in [at, at | 0xffff_8000_0000_0000, u64::MAX] {
-            if let Ok(physical) = ram.translate(FOUR, at) {
-                prop_assert_eq!(physical % 4096, at % 4096);
+        let others = [Paging::X86, Paging::X86_PAE, Paging::arm64(12, 52), Paging::arm64(14, 47), Paging::arm64(16, 48)];
+        for paging in others.into_iter().chain([FOUR.paging]) {
+            for at in [at, at >> 32, at | 0xffff_8000_0000_0000, u64::MAX] {
+                if let Ok(physical) = ram.translate(PageTables { paging, ..FOUR }, at) {
+                    prop_assert_eq!(physical % 4096, at % 4096);
+                }
             }
         }
     }

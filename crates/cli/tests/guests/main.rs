@@ -25,6 +25,7 @@ mod service;
 mod sources;
 mod storm;
 mod support;
+mod terminal;
 mod torn;
 mod trace;
 mod user;

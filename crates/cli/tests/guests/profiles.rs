@@ -1,16 +1,18 @@
 //! `--profile`, in place of BTF that is withheld. DWARF serves the kernels that have none.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
 use exoscope_lab::volatility::Volatility;
 use exoscope_lab::{Guest, Kernel, Machine};
+use serde_json::json;
 
 use crate::inference::withhold_btf;
 use crate::oracle::{assert_modules, assert_tasks, populate};
+use crate::service::Served;
 use crate::support::{Outcome, PROGRAM, Result, run};
-use crate::user::listings;
+use crate::user::{listings, start};
 
 fn with(profile: &Path, words: &str, guest: &Guest) -> Outcome {
     run(&format!("{words} --profile {}", profile.display()), guest.name())
@@ -21,6 +23,24 @@ fn assert_serves(profile: &Path, guest: &Guest) -> Result {
     assert_modules(guest, &with(profile, "modules --json", guest).clean_rows())?;
     assert_eq!(with(profile, "info --json", guest).clean_rows()[0]["types_from"], "profile");
     assert_eq!(with(profile, "check --json", guest).clean_rows().len(), 0);
+    Ok(())
+}
+
+/// A check that needs every type finds its mark, with a profile that is packed.
+fn assert_serves_a_service(profile: &Path, guest: &Guest) -> Result {
+    let folder = tempfile::tempdir()?;
+    let packed = File::create(folder.path().join("btf.zst"))?;
+    assert!(Command::new("zstd").arg("-c").arg(profile).stdout(packed).status()?.success());
+    let settings = format!(
+        "budget = '50%'\n[[guests]]\nwatch = false\n[[guests]]\nmatch = '{}'\nwatch = true\n\
+         profile = 'btf.zst'\nonly = ['fileless-exec']\ndelay = {{ default = '1s' }}",
+        guest.name()
+    );
+    let mut served = Served::start_in(folder, &settings)?;
+    served.expect(json!({"kind": "attached"}))?;
+    let pid = start(guest, "marks memfd payload")?.pid;
+    served.expect(json!({"kind": "finding", "pid": pid}))?;
+    assert!(!json!(served.seen).to_string().contains("BTF"), "{:?}", served.seen);
     Ok(())
 }
 
@@ -42,6 +62,7 @@ fn btf_serves_its_own_kernel_and_no_other() -> Result {
     let file = guest.folder().join("profile");
     btf_of(Kernel::V6_12, &file)?;
     assert_serves(&file, &guest)?;
+    assert_serves_a_service(&file, &guest)?;
     let whole = fs::read(&file)?;
     for other in [Kernel::V6_1, Kernel::V6_12_RT] {
         btf_of(other, &file)?;

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::Stage;
 use super::support::run;
-use crate::support::{Result, has};
+use crate::support::{Result, has, run_long};
 
 /// The guest is gone once it has been saved.
 pub fn core_and_save_are_read(stage: &mut Stage<'_>) -> Result {
@@ -15,15 +15,8 @@ pub fn core_and_save_are_read(stage: &mut Stage<'_>) -> Result {
     for (command, source) in [("dump-core", "Xen core dump"), ("save", "saved Xen domain")] {
         println!("xl {command}");
         // Of an HVM guest, `dump-core` tries each frame below 4 GiB, which takes many minutes here.
-        let job = format!("xl {command} {} /tmp/image; echo $? >/tmp/status", domain.name());
-        dom0.run(&format!("rm -f /tmp/status; ({job}) >/dev/null 2>&1 &"))?;
-        let wait = |_| {
-            dom0.run(
-                "for turn in $(seq 10); do cat /tmp/status 2>/dev/null && break; sleep 1; done",
-            )
-        };
-        let status = (0..360).map(wait).find(|said| !said.as_ref().is_ok_and(String::is_empty));
-        assert_eq!(status.transpose()?.as_deref(), Some("0"));
+        let job = format!("xl {command} {} /tmp/image >/dev/null; echo $?", domain.name());
+        assert_eq!(run_long(dom0, &job)?, "0");
         // A guest freezes its processes to be saved, so their states are not compared.
         let rows = run(dom0, "ps --threads --json /tmp/image").clean_rows();
         for task in &programs {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{assert_cuts_are_told, assert_named_and_clean, host};
 use crate::oracle::{assert_modules, populate};
-use crate::support::{Outcome, PROGRAM, Result, run};
+use crate::support::{Outcome, PROGRAM, Result, run, run_long};
 
 /// Boots a machine with its disks' drivers, and with the command and its libraries.
 pub fn with_exoscope(mut machine: Machine) -> Result<Guest> {
@@ -50,11 +50,7 @@ impl Disk {
         let copy = format!(
             "{{ {command} >&7; awk '/^pos/ {{print $2}}' /proc/self/fdinfo/7; }} 7>/dev/vda"
         );
-        guest.run(&format!("rm -f /tmp/size; ({copy} >/tmp/next; mv /tmp/next /tmp/size) &"))?;
-        // Packing takes longer than an answer may.
-        let wait = |_| guest.run("sleep 1; cat /tmp/size 2>/dev/null; true");
-        let size = (0..900).map(wait).find(|said| !said.as_ref().is_ok_and(String::is_empty));
-        let size: u64 = size.expect("the copy ends")?.parse()?;
+        let size: u64 = run_long(guest, &copy)?.parse()?;
         let image = guest.folder().join("captured");
         host(&format!(r#"head -c {size} "$1" >"$2""#), &[self.0.path(), &image]);
         Ok(image)

@@ -1,6 +1,6 @@
 //! What QEMU writes. The guest stands still meanwhile, so each image must equal its RAM file.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,8 @@ use serde_json::json;
 
 use super::{assert_cuts_are_told, assert_named_and_clean, host};
 use crate::oracle::{assert_modules, assert_tasks, populate};
-use crate::support::{Result, run};
+use crate::support::{Result, eventually, run};
+use crate::terminal::Terminal;
 
 const MIB: u64 = 1 << 20;
 const HOLE: u64 = 256 * MIB;
@@ -65,7 +66,23 @@ fn a_kdump_and_a_migration_equal_the_guests_ram() -> Result {
     let guest = boot(Machine::new(Kernel::V6_12))?;
     let kdump = assert_read(&guest, "kdump (zlib), flattened", || dump(&guest, "kdump-zlib"))?;
     assert_cuts_are_told(&kdump)?;
-    assert_cuts_are_told(&assert_read(&guest, STREAM, || guest.migrate(&[], |_| Ok(())))?)
+    let stream = assert_read(&guest, STREAM, || guest.migrate(&[], |_| Ok(())))?;
+    assert_progress_shows(&stream)?;
+    assert_cuts_are_told(&stream)
+}
+
+/// The bar is on the terminal while the stream is unpacked, and is gone by the end.
+fn assert_progress_shows(stream: &Path) -> Result {
+    let (packed, shown) = (stream.with_extension("zst"), stream.with_extension("shown"));
+    host(r#"zstd -1 <"$1" >"$2""#, &[stream, &packed]);
+    let terminal = Terminal::recorded(&format!("info '{}'", packed.display()), &shown)?;
+    let screen = terminal.wait_for(&["QEMU migration stream, zstd", "ended 0"])?;
+    assert!(!screen.contains("Reading"), "{screen}");
+    let total = format!("of {:.2} MiB", packed.metadata()?.len() as f64 / MIB as f64);
+    eventually("the bar", || {
+        let text = String::from_utf8_lossy(&fs::read(&shown)?).into_owned();
+        Ok((text.contains("Reading") && text.contains(&total)).then_some(()))
+    })
 }
 
 #[test]
@@ -109,9 +126,13 @@ fn a_migration_of_many_rounds_has_each_pages_last_change() -> Result {
         }
     }
     assert!(changes > 0, "QEMU sent no changes");
-    for (packer, name) in
-        [("gzip -1", "gzip"), ("pzstd -1", "zstd"), ("xz -0", "xz"), ("bzip2 -1", "bzip2")]
-    {
+    for (packer, name) in [
+        ("gzip -1", "gzip"),
+        ("pzstd -1", "zstd"),
+        ("lz4", "lz4"),
+        ("xz -0", "xz"),
+        ("bzip2 -1", "bzip2"),
+    ] {
         let packed = guest.folder().join(name);
         host(&format!(r#"{packer} <"$1" >"$2""#), &[&image, &packed]);
         assert_named_and_clean(&packed, &format!("{STREAM}, {name}"));

@@ -11,7 +11,7 @@ use procfs::process::FDTarget;
 use rustix::process::{Pid, Signal, getuid, kill_process};
 use serde_json::{Value, json};
 
-use super::{Served, Terminal, empty, eventually, named, write_config};
+use super::{Served, empty, eventually, named, write_config};
 use crate::host::alone;
 use crate::support::{Outcome, Result, perform, run};
 
@@ -295,7 +295,7 @@ fn shown(served: &mut Served, web: &Guest, db: &Guest) -> Result {
     served.follow(db, "only-in-db")?;
     let pid = web.run(r#"workload idle 1 "$(printf 'a\033[2Jb')""#)?.parse()?;
     served.follow(web, "spacer")?;
-    let (memory, terminal) = (web.memory()?, Terminal::start(served, "top")?);
+    let (memory, terminal) = (web.memory()?, served.show("top")?);
     terminal.wait_for(&["2 of 2 guests watched", "Processes of db", "only-in-db"])?;
     let mark = memory.hide_process(pid, &[ProcessTable::TaskList])?;
     let finding = served.expect(json!({"kind": "finding", "pid": pid}))?;

@@ -20,6 +20,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{Outcome, PROGRAM, Result, Watching, eventually, has};
+use crate::terminal::Terminal;
 
 /// A service with a folder of its own, whose first sink is its standard output.
 pub struct Served {
@@ -94,6 +95,12 @@ impl Served {
         )
     }
 
+    /// The same in a terminal.
+    pub fn show(&self, words: &str) -> Result<Terminal> {
+        let config = self.path("exoscope.toml");
+        Terminal::start(&format!("{words} --config '{}'", config.display()))
+    }
+
     /// Waits for a record that has these fields, unless one has come since the last call of `forget`.
     pub fn expect(&mut self, fields: Value) -> Result<Value> {
         match self.seen.iter().find(|record| has(record, &fields)) {
@@ -151,47 +158,4 @@ fn named(name: &str, machine: Machine) -> Machine {
 /// A machine that stays in its firmware.
 fn empty(name: &str) -> Result<Guest> {
     named(name, Machine { kernel: None, mib: 16, ..Machine::new(Kernel::V6_12) }).start()
-}
-
-/// A program in a terminal of tmux's.
-struct Terminal(TempDir);
-
-impl Terminal {
-    fn start(served: &Served, words: &str) -> Result<Self> {
-        let (terminal, config) = (Self(tempfile::tempdir()?), served.path("exoscope.toml"));
-        let line = format!(
-            "'{PROGRAM}' {words} --config '{}'; echo ended $?; sleep 600",
-            config.display()
-        );
-        terminal.tmux(&["new-session", "-d", "-x", "130", "-y", "40", &line]);
-        Ok(terminal)
-    }
-
-    fn tmux(&self, words: &[&str]) -> String {
-        let mut tmux = Command::new("tmux");
-        let outcome = Outcome::of(
-            tmux.args(["-u", "-f", "/dev/null", "-S"])
-                .arg(self.0.path().join("socket"))
-                .args(words),
-        );
-        assert_eq!(outcome.status, Some(0), "{outcome:?}");
-        outcome.stdout
-    }
-
-    fn wait_for(&self, texts: &[&str]) -> Result<String> {
-        let screen = || self.tmux(&["capture-pane", "-p"]);
-        let has_all = |screen: &String| texts.iter().all(|text| screen.contains(text));
-        eventually("the screen", || Ok(Some(screen()).filter(has_all)))
-            .map_err(|error| error.context(screen()))
-    }
-}
-
-impl Drop for Terminal {
-    fn drop(&mut self) {
-        let _ = Command::new("tmux")
-            .arg("-S")
-            .arg(self.0.path().join("socket"))
-            .arg("kill-server")
-            .status();
-    }
 }

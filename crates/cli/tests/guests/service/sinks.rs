@@ -14,7 +14,7 @@ use exoscope_lab::servers::{self, Server};
 use exoscope_lab::{Kernel, Machine};
 use serde_json::{Value, json};
 
-use super::{Served, Terminal, empty, eventually, write_config};
+use super::{Served, empty, eventually, write_config};
 use crate::host::alone;
 use crate::support::{Outcome, Result, Watching};
 
@@ -149,7 +149,7 @@ fn every_sink_gets_every_finding_through_an_outage_and_a_kill() -> Result {
                     json!([seen["host"], seen["vm"], seen["state"]]),
                     json!(["hv.lab", name, "uncovered"])
                 );
-                Terminal::start(&served, "top --fleet")?.wait_for(&[
+                served.show("top --fleet")?.wait_for(&[
                     "hv.lab",
                     r"a.b * >\n<10>1",
                     "Not covered: ",

@@ -54,12 +54,12 @@ fn listings_checks_and_evidence(kernel: Kernel) -> Result {
 /// A process that a fixture has left, and the address or port that it told of.
 #[derive(Clone, Copy)]
 pub struct Started {
-    pid: u32,
+    pub pid: u32,
     address: u64,
 }
 
 /// Runs a line that starts a fixture, and waits until that is ready.
-fn start(guest: &Shell, line: &str) -> Result<Started> {
+pub fn start(guest: &Shell, line: &str) -> Result<Started> {
     Ok(start_all(guest, &[line])?[0])
 }
 
