@@ -36,8 +36,16 @@ impl Lines {
     }
 
     /// The lines up to and including the first that `is_last` accepts.
-    pub fn until(&self, mut is_last: impl FnMut(&str) -> bool) -> Result<Vec<String>> {
-        let deadline = Instant::now() + self.patience;
+    pub fn until(&self, is_last: impl FnMut(&str) -> bool) -> Result<Vec<String>> {
+        self.within(self.patience, is_last)
+    }
+
+    pub(crate) fn within(
+        &self,
+        patience: Duration,
+        mut is_last: impl FnMut(&str) -> bool,
+    ) -> Result<Vec<String>> {
+        let deadline = Instant::now() + patience;
         let mut lines = Vec::new();
         loop {
             let line = match self.receiver.recv_timeout(deadline - Instant::now()) {

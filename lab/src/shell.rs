@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -39,7 +40,16 @@ impl Shell {
 
     /// Runs one line of shell in the guest, and returns its output if it succeeds.
     pub fn run(&self, line: &str) -> Result<String> {
-        let mut lines = self.exchange(line, "@@done ")?;
+        self.run_within(self.output.patience, line)
+    }
+
+    /// The same, for a line that may take an hour. Nothing else is run meanwhile.
+    pub fn run_slowly(&self, line: &str) -> Result<String> {
+        self.run_within(Duration::from_secs(3600), line)
+    }
+
+    fn run_within(&self, patience: Duration, line: &str) -> Result<String> {
+        let mut lines = self.exchange_within(patience, line, "@@done ")?;
         let status = lines.pop().unwrap_or_default();
         let output = lines.join("\n").trim_end().to_owned();
         ensure!(status == "@@done 0", "`{line}` failed in the guest: {output}");
@@ -63,10 +73,15 @@ impl Shell {
 
     /// Sends a command, and returns the lines up to the one that has `end` in it.
     pub(crate) fn exchange(&self, command: &str, end: &str) -> Result<Vec<String>> {
+        self.exchange_within(self.output.patience, command, end)
+    }
+
+    fn exchange_within(&self, patience: Duration, command: &str, end: &str) -> Result<Vec<String>> {
         loop {
             self.send(command)?;
-            let lines = (self.output.until(|line| line.contains(end) || line == "@@again"))
-                .with_context(|| format!("{command}: {}", self.diagnosis()))?;
+            let lines =
+                (self.output.within(patience, |line| line.contains(end) || line == "@@again"))
+                    .with_context(|| format!("{command}: {}", self.diagnosis()))?;
             if lines.last().is_some_and(|line| line != "@@again") {
                 return Ok(lines);
             }

@@ -17,8 +17,18 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(35);
 /// How long a check may take to tell a hang from a slow guest, or damage from a torn read.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// These need no profile, so a kernel in which they cannot run is suspect.
-const INFERRED: [CheckName; 2] = [CheckName::HiddenProcess, CheckName::SyscallTable];
+/// Whether a check should have needed no profile, so that a kernel in which it does is suspect.
+fn is_owed(check: CheckName, kernel: &Kernel) -> bool {
+    use CheckName::{HelperPath, HiddenModule, HiddenProcess, Idt, SyscallTable};
+    let has = |function| kernel.symbols.address(function).is_some();
+    kernel.has_lost_btf()
+        || match check {
+            HiddenProcess | SyscallTable | Idt => true,
+            HiddenModule => has("print_modules"),
+            HelperPath => has("__request_module") && (has("do_coredump") || has("vfs_coredump")),
+            _ => false,
+        }
+}
 
 /// The outcome of running every check.
 #[derive(Clone, Debug, Default)]
@@ -35,13 +45,13 @@ pub struct Report {
 }
 
 impl Report {
-    fn note_missing(&mut self, check: CheckName, missing: &Missing, is_damaged: bool) {
+    fn note_missing(&mut self, check: CheckName, missing: &Missing, is_owed: bool) {
         // Every kernel has processes, and types for what it has, unless somebody removed them.
         let is_optional = matches!(
             missing,
             Missing::Symbol(_) | Missing::Mechanism(_) | Missing::Source(_) | Missing::Processor(_)
         );
-        if missing.needs_profile() && !INFERRED.contains(&check) && !is_damaged {
+        if missing.needs_profile() && !is_owed {
             self.warnings.push(format!("{check} is skipped, and needs --profile: {missing}"));
         } else if missing.needs_profile() {
             self.incomplete.push((check, format!("it needs --profile: {missing}")));
@@ -105,7 +115,7 @@ pub fn inspect(
             )? {
                 Ok(shortfall) => shortfall,
                 Err(missing) => {
-                    report.note_missing(name, &missing, kernel.has_lost_btf());
+                    report.note_missing(name, &missing, is_owed(name, kernel));
                     continue;
                 }
             };

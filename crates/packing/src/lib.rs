@@ -4,6 +4,8 @@
 
 use std::io::{self, BufRead, Read};
 
+use lz4_flex::frame::FrameDecoder;
+
 /// A format of compressed streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -47,15 +49,29 @@ impl Packing {
         }
     }
 
-    /// Unpacks a stream. Of gzip, bzip2, xz and zstd, several may follow each other.
+    /// Unpacks a stream. Except with zlib, several may follow each other.
     pub fn decoder<'r>(self, packed: impl BufRead + 'r) -> io::Result<Box<dyn Read + 'r>> {
         Ok(match self {
             Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
             Self::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(packed)),
             Self::Xz => Box::new(lzma_rust2::XzReader::new(packed, true)),
             Self::Zstd => Box::new(zstd::Decoder::with_buffer(packed)?),
-            Self::Lz4 => Box::new(lz4_flex::frame::FrameDecoder::new(packed)),
+            Self::Lz4 => Box::new(Lz4Frames(FrameDecoder::new(packed))),
             Self::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(packed)),
         })
+    }
+}
+
+/// The decoder takes the end of each frame for the end of the stream.
+struct Lz4Frames<R: BufRead>(FrameDecoder<R>);
+
+impl<R: BufRead> Read for Lz4Frames<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let len = self.0.read(into)?;
+            if len > 0 || into.is_empty() || self.0.get_mut().fill_buf()?.is_empty() {
+                return Ok(len);
+            }
+        }
     }
 }

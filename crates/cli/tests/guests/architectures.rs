@@ -89,7 +89,7 @@ fn listings_and_events_equal_the_guests_own(kernel: Kernel) -> Result {
 on_each_kernel!(each_mark_is_found_and_cleared,
     quick: ;
     slow: arm64_6_1 ARM64_6_1, arm64_6_12 ARM64_6_12, arm64_16k ARM64_16K, arm64_64k ARM64_64K,
-        i386 I386, i386_pae I386_PAE, bare BARE);
+        i386 I386, i386_pae I386_PAE, i386_5_10 I386_5_10, bare BARE);
 
 struct Stage<'a> {
     guest: &'a Guest,

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::architectures::table_checks;
 use crate::oracle::{assert_modules, assert_tasks, populate};
-use crate::support::{Outcome, Result, on_each_kernel, run};
+use crate::support::{Outcome, Result, eventually, on_each_kernel, run};
 
 on_each_kernel!(what_is_inferred_equals_the_btf,
     quick: linux_7 V7;
@@ -63,5 +63,68 @@ fn what_is_inferred_equals_the_btf(kernel: Kernel) -> Result {
     memory.hide_module("dummy", &[ModuleTable::List])?;
     let found = Vec::from_iter(rows(&check()).iter().map(|row| json!([row["check"], row["name"]])));
     assert_eq!(found, [json!(["hidden-process", "victim"]), json!(["hidden-module", "dummy"])]);
+
+    // Any user can do this.
+    let odd = r"(printf '\303\251' >/proc/self/comm; read -r _ </tmp/never) &";
+    guest.run(&format!("mkfifo /tmp/never; for _ in $(seq 50); do {odd} done"))?;
+    let tasks = eventually("fifty odd names", || {
+        let tasks = run("ps --json", guest.name()).rows();
+        Ok((tasks.iter().filter(|task| task["name"] == "é").count() == 50).then_some(tasks))
+    })?;
+    survives_seeded_damage(&guest, &tasks)
+}
+
+/// The answer may be partial or an error, but never a crash.
+fn survives_seeded_damage(guest: &Guest, tasks: &[Value]) -> Result {
+    let (memory, mut random) = (guest.memory()?, fastrand::Rng::with_seed(1));
+    let address =
+        |task: &Value| u64::from_str_radix(&task["address"].as_str().unwrap()[2..], 16).unwrap();
+    let places = Vec::from_iter(
+        [memory.symbol("init_task")?].into_iter().chain(tasks[..7].iter().map(address)),
+    );
+    let first_member = memory.offset("task_struct", "tasks")?;
+    guest.qmp("stop", json!({}))?;
+    for _ in 0..12 {
+        let word = |_| {
+            let mut place =
+                || places[random.usize(..places.len())] + first_member + 8 * random.u64(..128);
+            let (at, other) = (place(), place());
+            (at, [0, other, u64::MAX, random.u64(..)][random.usize(..4)])
+        };
+        memory.write(&Vec::from_iter((0..8).map(word)))?;
+        let outcome = run("ps --json", guest.name());
+        assert!(
+            matches!(outcome.status, Some(0 | 2)) && !outcome.stderr.contains("panicked"),
+            "{outcome:?}"
+        );
+    }
+    Ok(())
+}
+
+/// Root can do the first two with `sysctl`.
+#[test]
+#[ignore = "slow"]
+fn what_spoils_the_search_for_data_is_never_called_clean() -> Result {
+    let guest = Machine { debug_info: true, ..Machine::new(Kernel::BARE) }.boot()?;
+    populate(&guest)?;
+    let status =
+        || run("check --only helper-path,hidden-module,syscall-table", guest.name()).status;
+    guest.run("hostname '#1'")?;
+    assert_eq!(status(), Some(0));
+    assert_eq!(run("info --json", guest.name()).rows()[0]["kernel"], guest.run("uname -r")?);
+    guest.run("printf /x >/proc/sys/kernel/modprobe")?;
+    assert_eq!(status(), Some(2));
+    guest.run("printf /sbin/modprobe >/proc/sys/kernel/modprobe")?;
+
+    let memory = guest.memory()?;
+    let (table, modules) = (memory.symbol("sys_call_table")?, memory.symbol("modules")?);
+    guest.qmp("stop", json!({}))?;
+    let copy = (0..64).map(|slot| Ok((table + 0x8000 + 8 * slot, memory.read(table + 8 * slot)?)));
+    let decoy = memory.write(&copy.collect::<Result<Vec<_>>>()?)?;
+    assert_eq!(status(), Some(2));
+    memory.undo(decoy)?;
+    assert_eq!(status(), Some(0));
+    memory.write(&[(memory.read(modules)? + 8, 0)])?;
+    assert_ne!(status(), Some(0));
     Ok(())
 }

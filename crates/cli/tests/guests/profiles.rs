@@ -1,6 +1,7 @@
 //! `--profile`, in place of BTF that is withheld. DWARF serves the kernels that have none.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -13,6 +14,11 @@ use crate::oracle::{assert_modules, assert_tasks, populate};
 use crate::service::Served;
 use crate::support::{Outcome, PROGRAM, Result, run};
 use crate::user::{listings, start};
+
+/// Its one function is in its place, wherever the kernel lies.
+const TOY: &str = r#"{"base_types": {"pointer": {"size": 8, "signed": false}}, "enums": {},
+    "user_types": {"task_struct": {"kind": "struct", "size": 16, "fields": {"mm": {"offset": 8, "type": {"kind": "pointer"}}}}},
+    "symbols": {"_stext": {"address": 4096}, "_etext": {"address": 8192}}}"#;
 
 fn with(profile: &Path, words: &str, guest: &Guest) -> Outcome {
     run(&format!("{words} --profile {}", profile.display()), guest.name())
@@ -64,6 +70,13 @@ fn btf_serves_its_own_kernel_and_no_other() -> Result {
     assert_serves(&file, &guest)?;
     assert_serves_a_service(&file, &guest)?;
     let whole = fs::read(&file)?;
+    let frames = whole.chunks(whole.len() / 2).map(|part| {
+        let mut frame = lz4_flex::frame::FrameEncoder::new(Vec::new());
+        frame.write_all(part).unwrap();
+        frame.finish().unwrap()
+    });
+    fs::write(&file, Vec::from_iter(frames).concat())?;
+    assert_eq!(with(&file, "info --json", &guest).clean_rows()[0]["types_from"], "profile");
     for other in [Kernel::V6_1, Kernel::V6_12_RT] {
         btf_of(other, &file)?;
         let outcome = with(&file, "ps", &guest);
@@ -73,6 +86,7 @@ fn btf_serves_its_own_kernel_and_no_other() -> Result {
     for (bytes, cause) in [
         (&whole[..whole.len() / 2], "cut off"),
         (b"", "empty"),
+        (TOY.as_bytes(), "is not of its kernel"),
         (b"linux_tasks = 0x8f0;\n", "neither BTF"),
         (&fs::read(&guest.kernel()?.vmlinuz)?, "packed for booting"),
     ] {

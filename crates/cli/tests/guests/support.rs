@@ -218,16 +218,8 @@ pub fn has(record: &Value, fields: &Value) -> bool {
 }
 
 /// For a state that no event announces.
-pub fn eventually<T>(what: &str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    within(Duration::from_secs(90), what, look)
-}
-
-fn within<T>(
-    limit: Duration,
-    what: &str,
-    mut look: impl FnMut() -> Result<Option<T>>,
-) -> Result<T> {
-    let deadline = Instant::now() + limit;
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let deadline = Instant::now() + Duration::from_secs(90);
     while Instant::now() < deadline {
         if let Some(found) = look()? {
             return Ok(found);
@@ -235,18 +227,6 @@ fn within<T>(
         std::thread::sleep(Duration::from_millis(100));
     }
     anyhow::bail!("never: {what}")
-}
-
-/// Runs a command in a guest for longer than one answer may take, and returns what it printed.
-pub fn run_long(guest: &Shell, command: &str) -> Result<String> {
-    guest.run(&format!(
-        "rm -f /tmp/said; ({{ {command}; }} >/tmp/saying; mv /tmp/saying /tmp/said) 2>/dev/null &"
-    ))?;
-    within(Duration::from_secs(3600), command, || {
-        let said =
-            guest.run("for turn in 1 2 3; do cat /tmp/said 2>/dev/null && break; sleep 1; done")?;
-        Ok(Some(said).filter(|said| !said.is_empty()))
-    })
 }
 
 /// A scene that fails may have stalled the guest, so it is the last.

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use exoscope_memory::{CHUNK_SIZE, PageTables, VirtAddr};
+use exoscope_memory::{Architecture, CHUNK_SIZE, PageTables, VirtAddr};
 use memchr::memmem;
 
 use super::Evidence;
-use super::specimen::{Specimen, best, only};
+use super::specimen::{Specimen, only};
 use crate::locate::join;
 use crate::syscalls::{Calls, TABLE};
 use crate::{GuestText, Origin};
@@ -23,6 +23,8 @@ const EXPORTED: [&str; 2] = ["kfree", "ktime_get"];
 /// The magic number, the version, no flags, and the length of the header.
 const BTF_HEADER: &[u8] = b"\x9f\xeb\x01\0\x18\0\0\0";
 const SAMPLED_CALLS: usize = 64;
+/// On x86-64. The table of x32 shares most calls with the true one, but not this.
+const EXECVE: u64 = 59;
 
 pub(super) struct Constants(Vec<Specimen>);
 
@@ -52,10 +54,8 @@ impl Constants {
     }
 
     fn holding(&self, at: VirtAddr) -> Option<(&Specimen, u64)> {
-        self.0
-            .iter()
-            .map(|part| (part, at - part.address))
-            .find(|(part, offset)| *offset < part.bytes.len() as u64)
+        let part = self.0[..self.0.partition_point(|part| part.address <= at)].last()?;
+        Some((part, at - part.address)).filter(|(part, offset)| *offset < part.bytes.len() as u64)
     }
 
     fn search<'s>(&'s self, pattern: &'s [u8]) -> impl Iterator<Item = (&'s Specimen, u64)> {
@@ -143,7 +143,8 @@ impl Constants {
     /// Newer kernels keep a first draft of it too, without the time of the build.
     fn banner(&self, evidence: &Evidence<'_, '_>) -> Option<VirtAddr> {
         let names = evidence.copy(evidence.symbols.address("init_uts_ns")?, 1024);
-        let build = names.text(memmem::find(&names.bytes, b"\0#")? as u64 + 1, 65)?;
+        // It is the fourth of the names, after those of the system, the host and the release.
+        let build = names.text(memmem::find(&names.bytes, b"Linux\0")? as u64 + 3 * 65, 65)?;
         let mut banners = self.search(b"Linux version ");
         let (part, offset) = banners.find(|&(part, offset)| {
             part.bytes[offset as usize..]
@@ -166,15 +167,17 @@ impl Constants {
             let pattern = &function.0.to_le_bytes()[..word as usize];
             tables.extend(self.search(pattern).map(|(part, offset)| part.address + offset - *slot));
         }
-        let score = |table| {
-            (
-                table,
-                known
-                    .iter()
-                    .filter(|(slot, function)| evidence.follow(table + *slot) == Some(*function))
-                    .count(),
-            )
+        let is_table = |&table: &VirtAddr| {
+            let is_right = |(slot, function): &&(u64, VirtAddr)| {
+                evidence.follow(table + *slot) == Some(*function)
+            };
+            let is_x32 = evidence.architecture() == Architecture::X86_64
+                && evidence
+                    .follow(table + EXECVE * word)
+                    .is_some_and(|call| calls.is_filler(evidence.symbols, call));
+            2 * known.iter().filter(is_right).count() > known.len() && !is_x32
         };
-        best(tables.into_iter().map(score).filter(|(_, count)| 2 * count > known.len()))
+        // Of two, the tidier may be a decoy.
+        only(tables.into_iter().filter(is_table))
     }
 }

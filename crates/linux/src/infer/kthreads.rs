@@ -8,6 +8,8 @@ use super::tasks::Tasks;
 
 const PF_WQ_WORKER: u64 = 0x20;
 const SIZE: u64 = 256;
+/// `kthread_data` has a handful, and each pair of them is tried.
+const MAX_OFFSETS: usize = 32;
 
 pub(super) fn infer(found: &mut Findings<'_, '_>, tasks: &Tasks) -> Option<()> {
     let (evidence, word) = (found.evidence, found.evidence.word);
@@ -15,7 +17,8 @@ pub(super) fn infer(found: &mut Findings<'_, '_>, tasks: &Tasks) -> Option<()> {
     let workers = Vec::from_iter(
         tasks.kernel.iter().filter(|task| task.int(tasks.flags) & PF_WQ_WORKER != 0),
     );
-    let in_code = Vec::from_iter(evidence.offsets(&["kthread_data"]));
+    let in_code = Some(Vec::from_iter(evidence.offsets(&["kthread_data"])))
+        .filter(|all| all.len() <= MAX_OFFSETS)?;
     let worker_of = |task: &Specimen, (own, data): (u64, u64)| {
         evidence.copy(evidence.follow(task.pointer(own) + data).unwrap_or_default(), SIZE)
     };

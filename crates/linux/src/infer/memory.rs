@@ -4,7 +4,7 @@ use exoscope_memory::VirtAddr;
 use exoscope_types::Shape;
 
 use super::findings::Findings;
-use super::specimen::{Specimen, most, only};
+use super::specimen::{Specimen, best, most, only};
 use super::tasks::Tasks;
 
 const WINDOW: u64 = 2048;
@@ -47,11 +47,10 @@ pub(super) fn infer(found: &mut Findings<'_, '_>, tasks: &Tasks) -> Option<()> {
         });
         frame.is_some() && frame == evidence.space.translate(tasks.idle.address).ok()
     };
-    let is_table = |&pgd: &u64| {
-        most(&spaces, |mm| maps_kernel(mm, pgd))
-            || spaces.iter().any(|mm| reaches_arguments(mm, pgd))
-    };
-    let pgd = only(spaces[0].places(word).take_while(|&pgd| pgd < arguments).filter(is_table));
+    let places = || spaces[0].places(word).take_while(|&pgd| pgd < arguments);
+    let witnesses = |pgd| (pgd, spaces.iter().filter(|mm| reaches_arguments(mm, pgd)).count());
+    let pgd = only(places().filter(|&pgd| most(&spaces, |mm| maps_kernel(mm, pgd))))
+        .or_else(|| best(places().map(witnesses).filter(|(_, count)| *count > 0)));
     if let Some(pgd) = pgd {
         found.accept(
             "mm_struct.pgd",

@@ -2,7 +2,7 @@
 //!
 //! Its functions have names, and their instructions hold addresses and offsets. Its structures have
 //! shapes that chance does not produce. A fact is accepted only where two such witnesses agree on
-//! one answer. Of many structures most must agree, so that a few forged or torn ones change nothing.
+//! one answer. Of many structures most must agree, so that a few torn ones change nothing.
 
 mod code;
 mod constants;
@@ -24,8 +24,12 @@ use self::constants::Constants;
 pub(crate) use self::evidence::Evidence;
 use self::findings::Findings;
 pub(crate) use self::recipes::WALL_SECONDS;
+use self::tasks::Sample;
 use crate::knowledge::Version;
 use crate::{Look, Origin, Symbols};
+
+/// Members that every kernel has, and that odd programs could hide.
+const ESSENTIAL: [&str; 5] = ["exit_state", "self_exec_id", "real_cred", "pid.tasks", "pgd"];
 
 /// The layouts that could be inferred.
 pub(crate) struct Inferred {
@@ -73,13 +77,25 @@ pub(crate) fn layouts(
     let clock = Vec::from_iter(recipes::wall_seconds(&Evidence::new(space, tables, symbols)));
     add(symbols, &clock);
     let evidence = Evidence::new(space, tables, symbols);
-    let mut found = Findings::new(&evidence, version);
-    found.origins.extend(clock);
+    let mut inferred = layouts_by(&evidence, version, Sample::BROAD);
+    if !ESSENTIAL
+        .iter()
+        .all(|fact| inferred.origins.iter().any(|origin| origin.fact.ends_with(fact)))
+    {
+        let narrowly = layouts_by(&evidence, version, Sample::ELDERS);
+        inferred = std::cmp::max_by_key(narrowly, inferred, |inferred| inferred.origins.len());
+    }
+    inferred.origins.splice(..0, clock);
+    inferred
+}
+
+fn layouts_by(evidence: &Evidence<'_, '_>, version: Version, sample: Sample) -> Inferred {
+    let mut found = Findings::new(evidence, version);
     found.fixed("list_head.next", 0, Shape::Pointer(""));
     found.fixed("list_head.prev", evidence.word, Shape::Pointer(""));
     found.sketch.size("list_head", 2 * evidence.word);
 
-    let tasks = tasks::infer(&mut found);
+    let tasks = tasks::infer(&mut found, sample);
     let has_memory = tasks.as_ref().and_then(|tasks| {
         pids::infer(&mut found, tasks);
         kthreads::infer(&mut found, tasks);

@@ -9,8 +9,7 @@ use super::specimen::{Specimen, best, most, only};
 
 /// What is wanted lies in the first 4 KiB, unless the kernel is built for debugging.
 const WINDOW: u64 = 8 << 10;
-/// So many of the oldest tasks are copied, and of the newest.
-const SAMPLED: usize = 48;
+
 /// In nanoseconds. The first task has started by then.
 const LONGEST_BOOT: u64 = 3_600_000_000_000;
 const MAX_PID: u64 = 4 << 20;
@@ -18,6 +17,19 @@ const PF_KTHREAD: u64 = 0x20_0000;
 const SIGCHLD: u64 = 17;
 const INT: Shape = Shape::Integer(4);
 const TASK: Shape = Shape::Pointer("task_struct");
+
+/// How many tasks are copied from each end of their list.
+#[derive(Clone, Copy)]
+pub(super) struct Sample {
+    oldest: usize,
+    newest: usize,
+}
+
+impl Sample {
+    pub const BROAD: Self = Self { oldest: 48, newest: 48 };
+    /// Any user can fill the broad one with odd tasks. These are init and the kernel's first threads.
+    pub const ELDERS: Self = Self { oldest: 16, newest: 0 };
+}
 
 /// Copies of tasks, in the order of their list.
 pub(super) struct Tasks {
@@ -32,8 +44,8 @@ pub(super) struct Tasks {
     pub mm: u64,
 }
 
-pub(super) fn infer(found: &mut Findings<'_, '_>) -> Option<Tasks> {
-    let mut tasks = list(found)?;
+pub(super) fn infer(found: &mut Findings<'_, '_>, sample: Sample) -> Option<Tasks> {
+    let mut tasks = list(found, sample)?;
     let parent = family(found, &mut tasks)?;
     kinds(found, &mut tasks, parent)?;
     state(found, &tasks);
@@ -44,15 +56,16 @@ pub(super) fn infer(found: &mut Findings<'_, '_>) -> Option<Tasks> {
     Some(tasks)
 }
 
-fn list(found: &mut Findings<'_, '_>) -> Option<Tasks> {
+fn list(found: &mut Findings<'_, '_>, sample: Sample) -> Option<Tasks> {
     let evidence = found.evidence;
     let idle = evidence.copy(evidence.symbols.address("init_task")?, WINDOW);
     let name = memmem::find(&idle.bytes, b"swapper")? as u64;
     let (link, nodes) = only(idle.places(evidence.word).filter_map(|link| {
-        let mut nodes = Vec::from_iter(evidence.nodes(idle.address + link, false).take(SAMPLED));
+        let mut nodes =
+            Vec::from_iter(evidence.nodes(idle.address + link, false).take(sample.oldest));
         let newest = evidence
             .nodes(idle.address + link, true)
-            .take(SAMPLED)
+            .take(sample.newest)
             .take_while(|node| !nodes.contains(node));
         let newest = Vec::from_iter(newest);
         nodes.extend(newest.into_iter().rev());

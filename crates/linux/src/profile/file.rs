@@ -19,6 +19,9 @@ use crate::GuestText;
 const MAX_BYTES: u64 = 2 << 30;
 const MAX_UNPACKED: u64 = 512 << 20;
 const MAX_BANNER: usize = 512;
+/// `KSYM_NAME_LEN` is 512. A distribution's kernel has some 5 MiB of names.
+const MAX_NAME: usize = 4096;
+const MAX_NAMES: usize = 128 << 20;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 /// The assembler's labels, and what `scripts/kallsyms.c` leaves out too.
 const IGNORED: [&str; 7] =
@@ -146,8 +149,18 @@ fn read_elf<Header: FileHeader>(bytes: &[u8], contents: &mut Contents) -> Result
         }
         (btf, _) => btf.into(),
     };
+    // Any number of symbols can share one long name.
+    let mut room = MAX_NAMES;
     for symbol in file.symbols() {
-        let (Ok(name), Some(index)) = (symbol.name(), symbol.section_index()) else { continue };
+        let name = symbol.name_bytes().unwrap_or_default();
+        room = (room.checked_sub(name.len()).filter(|_| name.len() <= MAX_NAME)).ok_or(
+            ProfileError::NoProfile(
+                "an ELF file whose symbols have longer names than any kernel's",
+            ),
+        )?;
+        let (Ok(name), Some(index)) = (str::from_utf8(name), symbol.section_index()) else {
+            continue;
+        };
         let home = file.section_by_index(index);
         // What lies in a section that is not loaded has an offset for an address.
         let is_loaded = home

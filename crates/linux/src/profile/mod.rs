@@ -15,6 +15,8 @@ use crate::{GuestText, Kernel, Symbols};
 
 /// How many of a profile's functions are looked for in the guest.
 const SAMPLE: usize = 256;
+/// With so many of them in their places, it is of that build.
+const CONVINCING: usize = 32;
 /// What two builds are least likely to share.
 const TELLING_MEMBERS: [&str; 12] = [
     "task_struct.tasks",
@@ -85,7 +87,7 @@ impl Profile {
 
     /// Its symbols that a table of functions lacks, where the guest has them.
     pub(crate) fn symbols_lacking_in(&self, own: &Symbols) -> Option<Vec<(GuestText, VirtAddr)>> {
-        let (start, slide) = self.placement(own)?;
+        let (start, slide) = self.placement(own).filter(|_| self.is_settled_by_code(own))?;
         let sections = [("_stext", "_etext"), ("_sinittext", "_einittext")];
         let code = sections
             .map(|(first, last)| self.linked(first).unwrap_or(0)..self.linked(last).unwrap_or(0));
@@ -106,8 +108,8 @@ impl Profile {
         )
     }
 
-    /// An intruder can rewrite the banner, but cannot move the kernel's functions.
-    fn difference_in_code(&self, own: &Symbols) -> Option<String> {
+    /// How many of a sample of its functions the guest has in their places, and how many it has at all.
+    fn functions_in_place(&self, own: &Symbols) -> Option<(usize, usize)> {
         let ((start, slide), end) = (self.placement(own)?, self.linked("_etext")?);
         let functions =
             Vec::from_iter(self.0.symbols.iter().filter(|symbol| (start..end).contains(&symbol.0)));
@@ -116,8 +118,19 @@ impl Profile {
             let (name, address) = (name.to_string_lossy(), VirtAddr(address.wrapping_add(slide)));
             own.address(&name).map(|first| first == address || own.is_at(&name, address))
         });
-        let (right, all) = in_place
-            .fold((0, 0), |(right, all), is_right| (right + usize::from(is_right), all + 1));
+        Some(
+            in_place
+                .fold((0, 0), |(right, all), is_right| (right + usize::from(is_right), all + 1)),
+        )
+    }
+
+    fn is_settled_by_code(&self, own: &Symbols) -> bool {
+        self.functions_in_place(own).is_some_and(|(right, _)| right >= CONVINCING)
+    }
+
+    /// An intruder can rewrite the banner, but cannot move the kernel's functions.
+    fn difference_in_code(&self, own: &Symbols) -> Option<String> {
+        let (right, all) = self.functions_in_place(own)?;
         (all == 0 || 20 * right < 19 * all).then(|| match &self.0.banner {
             Some(banner) => format!("it describes \"{banner}\""),
             None => "its functions lie elsewhere".into(),
@@ -129,8 +142,7 @@ impl Profile {
         if types.pointer_size() != kernel.word() {
             return Some(format!("it is for {} bits", 8 * types.pointer_size()));
         }
-        // Its symbols have settled it.
-        if self.placement(&kernel.symbols).is_some() {
+        if self.is_settled_by_code(&kernel.symbols) {
             return None;
         }
         TELLING_MEMBERS.into_iter().find_map(|path| {
@@ -156,7 +168,7 @@ impl Kernel {
                 idle.and_then(|(tasks, idle)| tasks.name(idle).ok())
                     .is_some_and(|idle| !idle.name().as_bytes().starts_with(b"swapper"))
             });
-            if is_misnamed == Ok(true) && profile.placement(&self.symbols).is_none() {
+            if is_misnamed == Ok(true) && !profile.is_settled_by_code(&self.symbols) {
                 difference = Some("it does not fit the first task".into());
                 self.profile = None;
                 self.relearn(memory);

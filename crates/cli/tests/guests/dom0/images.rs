@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::Stage;
 use super::support::run;
-use crate::support::{Result, has, run_long};
+use crate::support::{Result, has};
 
 /// The guest is gone once it has been saved.
 pub fn core_and_save_are_read(stage: &mut Stage<'_>) -> Result {
@@ -16,7 +16,7 @@ pub fn core_and_save_are_read(stage: &mut Stage<'_>) -> Result {
         println!("xl {command}");
         // Of an HVM guest, `dump-core` tries each frame below 4 GiB, which takes many minutes here.
         let job = format!("xl {command} {} /tmp/image >/dev/null; echo $?", domain.name());
-        assert_eq!(run_long(dom0, &job)?, "0");
+        assert_eq!(dom0.run_slowly(&job)?, "0");
         // A guest freezes its processes to be saved, so their states are not compared.
         let rows = run(dom0, "ps --threads --json /tmp/image").clean_rows();
         for task in &programs {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{assert_cuts_are_told, assert_named_and_clean, host};
 use crate::oracle::{assert_modules, populate};
-use crate::support::{Outcome, PROGRAM, Result, run, run_long};
+use crate::support::{Outcome, PROGRAM, Result, run};
 
 /// Boots a machine with its disks' drivers, and with the command and its libraries.
 pub fn with_exoscope(mut machine: Machine) -> Result<Guest> {
@@ -50,7 +50,7 @@ impl Disk {
         let copy = format!(
             "{{ {command} >&7; awk '/^pos/ {{print $2}}' /proc/self/fdinfo/7; }} 7>/dev/vda"
         );
-        let size: u64 = run_long(guest, &copy)?.parse()?;
+        let size: u64 = guest.run_slowly(&copy)?.parse()?;
         let image = guest.folder().join("captured");
         host(&format!(r#"head -c {size} "$1" >"$2""#), &[self.0.path(), &image]);
         Ok(image)
