@@ -1,6 +1,9 @@
 use std::path::PathBuf;
 
-use crate::{Result, ScannerOptions};
+use exoscope_scan::EngineError;
+
+use crate::error::Problem;
+use crate::{Error, ErrorKind, Result, ScannerOptions};
 
 /// Scan engines, their threads and their verdicts. Guards that share one scan equal content once.
 #[derive(Clone)]
@@ -30,5 +33,12 @@ impl Rules {
     /// How many there are.
     pub fn count(&self) -> usize {
         self.0.count()
+    }
+}
+
+impl From<EngineError> for Error {
+    fn from(EngineError { path, cause, hint }: EngineError) -> Self {
+        Problem::quoting(ErrorKind::BadEngine, &cause, hint)
+            .at(&path.as_os_str().as_encoded_bytes().into())
     }
 }

@@ -6,7 +6,6 @@ use exoscope_linux::{
     AttachError, GuestText, LookError, Missing, Unreadable, WrongKernel, WrongProfile,
 };
 use exoscope_memory::Refusal;
-use exoscope_scan::EngineError;
 use exoscope_sources::{OpenError, OpenErrorKind};
 
 /// The result of reading a guest.
@@ -49,6 +48,10 @@ pub enum ErrorKind {
     BadEngine,
     /// The profile is not of the guest's kernel.
     WrongProfile,
+    /// Nothing is mapped at an address, or the source has no memory there.
+    BadAddress,
+    /// An object is not of a type that allows what was asked of it.
+    WrongType,
 }
 
 /// An error that does not yet know its target.
@@ -76,6 +79,10 @@ impl Error {
     /// What to do next.
     pub fn hint(&self) -> &str {
         &self.problem.hint
+    }
+
+    pub(crate) fn in_order_to(self, verb: &'static str) -> Self {
+        Self { verb: Some(verb), ..self }
     }
 
     /// The same, where breakpoints were wanted for a guard.
@@ -115,6 +122,11 @@ impl Problem {
         Self::new(kind, GuestText::from(cause), &GuestText::from(hint).to_string())
     }
 
+    /// The same, as the reason for something else.
+    pub fn because(self, effect: &str) -> Self {
+        Self { cause: format!("{}: {}", GuestText::from(effect), self.cause), ..self }
+    }
+
     pub fn cut_off(missing_bytes: u64) -> Self {
         let cause = format!(
             "it is cut off: at least {} MiB of the guest's RAM are missing",
@@ -142,14 +154,7 @@ pub(crate) fn untraceable(fault: impl Into<Fault>, target: &GuestText) -> Error 
             "attach again once it runs",
         ),
     };
-    Error { verb: Some("trace"), ..problem.at(target) }
-}
-
-impl From<EngineError> for Error {
-    fn from(EngineError { path, cause, hint }: EngineError) -> Self {
-        Problem::quoting(ErrorKind::BadEngine, &cause, hint)
-            .at(&path.as_os_str().as_encoded_bytes().into())
-    }
+    problem.at(target).in_order_to("trace")
 }
 
 impl From<OpenError> for Problem {

@@ -1,16 +1,18 @@
 use std::ffi::OsStr;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use exoscope_detect::{CheckOptions, Report};
 use exoscope_linux::{
-    GuestText, Kernel, LookError, Module, Process, ProcessName, Profile, Search, attach,
-    doubt_of_life,
+    GuestText, Kernel, Look, LookError, Missing, Module, Process, ProcessName, Profile, Search,
+    attach, doubt_of_life,
 };
 use exoscope_memory::{ReadPlan, Source};
 use exoscope_sources::{Opened, Progress};
 
 use crate::error::Problem;
-use crate::listing::{self, Listing};
+use crate::listing::{self, Listing, ProcessOutline};
+use crate::memory::Recall;
 use crate::{Info, Result, info};
 
 /// A mapping outlives its guest, and asking after the guest costs more than a short listing does.
@@ -29,9 +31,13 @@ pub struct Guest {
     pub(crate) target: GuestText,
     pub(crate) opened: Opened,
     pub(crate) kernel: Kernel,
+    /// A number that no other boot has, of this guest or another.
+    pub(crate) boot: u64,
+    pub(crate) recall: Recall,
     profile: Option<Profile>,
     present_at: Instant,
     names_plan: ReadPlan,
+    outlines_plan: ReadPlan,
     plan: ReadPlan,
 }
 
@@ -55,9 +61,12 @@ impl Guest {
             target,
             opened,
             kernel,
+            boot: next_boot(),
+            recall: Recall::default(),
             profile: options.profile.clone(),
             present_at: Instant::now(),
             names_plan: ReadPlan::default(),
+            outlines_plan: ReadPlan::default(),
             plan: ReadPlan::default(),
         })
     }
@@ -97,6 +106,13 @@ impl Guest {
         })
     }
 
+    /// The same processes with little more than their names, in a tenth of the time.
+    pub fn process_outlines(&mut self) -> Result<Listing<ProcessOutline>> {
+        self.ask(|guest| {
+            listing::outlines(&guest.opened.source, &guest.kernel, &mut guest.outlines_plan)
+        })
+    }
+
     /// Every thread of those processes.
     pub fn threads(&mut self) -> Result<Listing<Process>> {
         self.ask(|guest| {
@@ -130,27 +146,43 @@ impl Guest {
         report.map_err(|wrong| Problem::from(wrong).at(&self.target))
     }
 
+    /// Takes one look, for a job that does not recur.
+    pub(crate) fn look<T>(
+        &mut self,
+        job: impl Fn(&Look<'_>) -> std::result::Result<T, Missing>,
+    ) -> Result<T> {
+        self.ask(|guest| {
+            listing::look(&guest.opened.source, &guest.kernel, &mut ReadPlan::default(), &job)
+        })
+    }
+
     pub(crate) fn ask<T>(
         &mut self,
         question: impl Fn(&mut Self) -> listing::Answer<T>,
     ) -> Result<T> {
         let answer = match self.check_presence().and_then(|()| question(self)) {
-            Err(error) => self.follow(error).and_then(|()| Ok(question(self)??)),
+            Err(error) => self.catch_up(error).and_then(|()| Ok(question(self)??)),
             Ok(answer) => answer.map_err(Problem::from),
         };
         answer.map_err(|problem: Problem| problem.at(&self.target))
     }
 
     /// Finds the kernel that has taken the last one's place, on this machine or on its successor.
-    fn follow(&mut self, error: LookError) -> std::result::Result<(), Problem> {
-        if error == LookError::Replaced {
-            self.kernel = find_kernel(&self.opened.source, self.profile.as_ref())?;
-            return Ok(());
-        }
+    fn catch_up(&mut self, error: LookError) -> std::result::Result<(), Problem> {
         let succession = self.opened.source.succession.as_ref();
-        let source = succession.and_then(|succession| succession.next()).ok_or(error)?;
-        self.kernel = find_kernel(&source, self.profile.as_ref())?;
-        self.opened.source = source;
+        let successor = match error {
+            LookError::Replaced => None,
+            _ => Some(succession.and_then(|succession| succession.next()).ok_or(error)?),
+        };
+        let kernel =
+            find_kernel(successor.as_ref().unwrap_or(&self.opened.source), self.profile.as_ref())?;
+        if !kernel.continues(&self.kernel) {
+            self.boot = next_boot();
+        }
+        (self.kernel, self.recall) = (kernel, Recall::default());
+        if let Some(source) = successor {
+            self.opened.source = source;
+        }
         Ok(())
     }
 
@@ -162,6 +194,11 @@ impl Guest {
         }
         Ok(())
     }
+}
+
+fn next_boot() -> u64 {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    COUNT.fetch_add(1, Ordering::Relaxed)
 }
 
 pub(crate) fn find_kernel(

@@ -66,13 +66,14 @@ impl Guest {
         found.rows.retain(|task| pid.is_none_or(|pid| task.pid == pid));
         found.rows.sort_by_key(|task| task.pid);
         match pid {
-            Some(pid) if found.rows.is_empty() => {
-                let hint = "`exoscope ps` lists its processes; give the PID, not a container's own";
-                let cause = format!("it has no process {pid}");
-                Err(Problem::new(ErrorKind::NotFound, cause, hint).at(&self.target))
-            }
+            Some(pid) if found.rows.is_empty() => Err(self.no_process(pid)),
             _ => Ok(found),
         }
+    }
+
+    pub(crate) fn no_process(&self, pid: u32) -> crate::Error {
+        let hint = "`exoscope ps` lists its processes; give the PID, not a container's own";
+        Problem::new(ErrorKind::NotFound, format!("it has no process {pid}"), hint).at(&self.target)
     }
 
     /// The rows that `read` finds in each chosen process. `table` names what it reads.

@@ -5,8 +5,8 @@ use std::thread;
 use std::time::Duration;
 
 use exoscope_linux::{
-    Kernel, Look, LookError, Missing, Module, ModuleState, ModuleTable, Process, ProcessName,
-    ProcessTable, TaskId, Tasks,
+    GuestText, Kernel, Look, LookError, Missing, Module, ModuleState, ModuleTable, Process,
+    ProcessName, ProcessTable, TaskId, Tasks,
 };
 use exoscope_memory::{ReadPlan, Source};
 
@@ -27,6 +27,20 @@ pub struct Listing<T> {
     pub rows: Vec<T>,
     /// Empty if the rows are complete and the kernel's records agree.
     pub warnings: Vec<String>,
+}
+
+/// What tells a process from every other, and its name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProcessOutline {
+    /// Its process id, as seen from outside any container.
+    pub pid: u32,
+    /// Its name, as in `/proc/PID/comm`.
+    pub name: GuestText,
+    /// How long after boot it started.
+    pub started_after: Duration,
+    /// The address of its `task_struct`.
+    pub address: u64,
 }
 
 /// The outer error spoils the look, and the inner one is what the kernel lacks.
@@ -93,6 +107,30 @@ pub(crate) fn names(
             is_complete: walk.damage.is_none(),
             listing: Listing { rows: walk.items, warnings },
         })
+    })
+}
+
+pub(crate) fn outlines(
+    source: &Source,
+    kernel: &Kernel,
+    plan: &mut ReadPlan,
+) -> Answer<Listing<ProcessOutline>> {
+    settle(source, kernel, plan, |look| {
+        let tasks = look.tasks()?;
+        let Draft { listing: Listing { rows: found, warnings }, is_complete } =
+            find_tasks(&tasks, false)?;
+        let mut rows = Vec::with_capacity(found.len());
+        for TaskId { pid, address, start_time, .. } in found {
+            let started_after = Duration::from_nanos(start_time);
+            rows.extend(tasks.name_in_proc(address)?.map(|name| ProcessOutline {
+                pid,
+                name,
+                started_after,
+                address: address.0,
+            }));
+        }
+        rows.sort_by_key(|process| process.pid);
+        Ok(Draft { listing: Listing { rows, warnings }, is_complete })
     })
 }
 

@@ -7,6 +7,7 @@ mod backend;
 mod callbacks;
 mod calls;
 mod code;
+mod control;
 mod error;
 mod exact;
 mod gate;
@@ -23,6 +24,7 @@ mod xen;
 
 pub use callbacks::{Breakpoint, Callbacks};
 pub use calls::{Argument, Value};
+pub use control::{Control, Driver, Fate, Reply, Role, Stopped};
 pub use error::Fault;
 pub use exact::Happenings;
 pub use gate::{Keeper, Visitor, keep_gates};

@@ -77,7 +77,7 @@ pub struct Cpu {
 
 impl Look<'_> {
     /// Where a CPU has its own copy of a variable.
-    pub(crate) fn per_cpu(&self, variable: VirtAddr, cpu: Cpu) -> VirtAddr {
+    pub fn per_cpu(&self, variable: VirtAddr, cpu: Cpu) -> VirtAddr {
         self.kernel.wrap(variable + cpu.offset)
     }
 

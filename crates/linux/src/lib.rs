@@ -34,6 +34,7 @@ mod syscalls;
 mod system;
 mod tasks;
 mod text;
+mod variables;
 mod vmlinuz;
 pub mod x86;
 mod xarray;

@@ -106,7 +106,7 @@ impl ListLayout {
 
 impl Look<'_> {
     /// Visits each structure of the list at `head`, in which they are linked at `link`.
-    pub(crate) fn each_listed(
+    pub fn each_listed(
         &self,
         head: VirtAddr,
         link: u64,
@@ -144,7 +144,7 @@ impl Look<'_> {
     }
 
     /// Visits each structure of the `hlist_head` at `head`. Its nodes start with the next link.
-    pub(crate) fn each_hashed(
+    pub fn each_hashed(
         &self,
         head: VirtAddr,
         link: u64,

@@ -60,6 +60,21 @@ impl<'a> Chunk<'a> {
     pub unsafe fn new(base: *const u8, loadable: &'a PageSet) -> Self {
         Self { base, loadable }
     }
+
+    /// Up to a page of bytes from the place that an address has in its chunk, if all are loadable.
+    #[inline(always)]
+    pub(crate) fn window(self, address: u64, len: u64) -> Option<Window<'a>> {
+        let (offset, last) =
+            (address % CHUNK_SIZE, address % CHUNK_SIZE + len.wrapping_sub(1) % PAGE_SIZE);
+        let is_loadable = last < CHUNK_SIZE
+            && self.loadable.contains(PhysAddr(offset))
+            && self.loadable.contains(PhysAddr(last));
+        is_loadable.then(|| Window {
+            start: self.base.wrapping_add(offset as usize),
+            len: last + 1 - offset,
+            chunk: PhantomData,
+        })
+    }
 }
 
 /// Remembers chunks by their addresses, which may be physical or virtual.
@@ -93,17 +108,7 @@ impl<'a> ChunkCache<'a> {
     /// Up to a page of bytes, if all of them are loadable in a known chunk.
     #[inline(always)]
     pub fn window(&self, address: u64, len: u64) -> Option<Window<'a>> {
-        let chunk = self.get(address)?;
-        let (offset, last) =
-            (address % CHUNK_SIZE, address % CHUNK_SIZE + len.wrapping_sub(1) % PAGE_SIZE);
-        let is_loadable = last < CHUNK_SIZE
-            && chunk.loadable.contains(PhysAddr(offset))
-            && chunk.loadable.contains(PhysAddr(last));
-        is_loadable.then(|| Window {
-            start: chunk.base.wrapping_add(offset as usize),
-            len: last + 1 - offset,
-            chunk: PhantomData,
-        })
+        self.get(address)?.window(address, len)
     }
 
     #[inline(always)]

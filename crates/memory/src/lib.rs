@@ -8,6 +8,7 @@ mod address_space;
 mod buffer;
 mod chunk;
 mod error;
+mod glance;
 mod page;
 mod paging;
 mod plan;
@@ -22,8 +23,11 @@ pub use address_space::AddressSpace;
 pub use buffer::{Buffer, Pool};
 pub use chunk::{CHUNK_SIZE, Chunk, PageSet, Word};
 pub use error::{ReadError, SourceLost};
+pub use glance::{Glance, Regions};
 pub use page::{Hold, Page};
-pub use paging::{Architecture, LeafTable, Mapping, PageTables, Paging, Reach, Residence, Survey};
+pub use paging::{
+    Architecture, Descent, LeafTable, Mapping, PageTables, Paging, Reach, Residence, Survey,
+};
 pub use plan::ReadPlan;
 pub use record::Record;
 pub use source::{

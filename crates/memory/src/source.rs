@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::x86_64::Vcpu;
+use crate::x86_64::{RegisterSet, Vcpu};
 use crate::{Chunk, Page, PhysAddr, ReadError, SourceLost};
 
 /// A guest or an image, as the layers above see it.
@@ -236,7 +236,7 @@ pub trait Pause: Send {
 }
 
 /// A pause, which ends when this is dropped or this process is killed.
-pub trait Paused {
+pub trait Paused: Send {
     /// Ends it, and fails unless the guest is known to run again.
     fn resume(self: Box<Self>) -> Result<(), Refusal>;
 }
@@ -254,6 +254,11 @@ pub struct Piece {
 pub trait Registers: Send {
     /// The state of each vCPU, or nothing if the hypervisor does not answer now.
     fn vcpus(&self) -> Option<Vec<Vcpu>>;
+
+    /// The same, with every register that it has.
+    fn sets(&self) -> Option<Vec<RegisterSet>> {
+        Some(self.vcpus()?.into_iter().map(Into::into).collect())
+    }
 
     /// Whether reading them holds each vCPU still for a moment.
     fn pauses(&self) -> bool {

@@ -1,9 +1,11 @@
 //! The registers of x86 processors.
 
 mod context;
+mod register_set;
 
 pub use self::context::Context;
-use crate::{PageTables, Paging, PhysAddr, VirtAddr};
+pub use self::register_set::{GENERAL, RegisterSet};
+use crate::{PageTables, Paging, VirtAddr};
 
 /// The one-byte breakpoint.
 pub const INT3: u8 = 0xcc;
@@ -54,8 +56,6 @@ impl Vcpu {
     }
 
     fn tables_as(self, paging: Paging) -> PageTables {
-        // The low bits of CR3 may hold a PCID, and the top one a flag.
-        let address = if paging == Paging::X86_PAE { 0xffff_ffe0 } else { 0x000f_ffff_ffff_f000 };
-        PageTables { root: PhysAddr(self.cr3 & address), paging }
+        PageTables { root: paging.root_in(self.cr3), paging }
     }
 }

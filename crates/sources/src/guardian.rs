@@ -137,7 +137,7 @@ fn reap(pid: libc::pid_t) {
     unsafe { libc::waitpid(pid, ptr::null_mut(), 0) };
 }
 
-impl<F: Fn() -> bool> Paused for Guardian<F> {
+impl<F: Fn() -> bool + Send> Paused for Guardian<F> {
     fn resume(mut self: Box<Self>) -> Result<(), Refusal> {
         self.end().map_err(|cause| Refusal { cause: cause.into(), hint: self.hint.into() })
     }

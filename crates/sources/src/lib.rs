@@ -18,7 +18,7 @@ mod xen;
 
 use std::path::PathBuf;
 
-use exoscope_memory::Source;
+use exoscope_memory::{Paused, Refusal, Source};
 
 pub use error::{OpenError, OpenErrorKind};
 pub use image::{Context, Plan, Progress, open_bytes};
@@ -51,6 +51,19 @@ impl Opened {
     /// The process that runs it, if that is a QEMU.
     pub fn pid(&self) -> Option<i32> {
         if let Some(Door::Qemu(door)) = &self.door { Some(door.pid) } else { None }
+    }
+
+    /// Pauses the guest in whichever way there is. One that does not run, or an image, gives nothing.
+    pub fn hold(&self) -> Result<Option<Box<dyn Paused>>, Refusal> {
+        match (&self.source.pause, self.libvirt_domain(), &self.source.presence) {
+            (Some(pause), ..) => pause.pause(),
+            (None, Some(domain), _) => qemu::libvirt::pause(domain),
+            (None, None, None) => Ok(None),
+            (None, None, Some(_)) => Err(Refusal::new(
+                "that needs a free QMP socket, or the system's libvirt",
+                "name the guest, or give qmp:SOCKET; QEMU takes several -qmp options",
+            )),
+        }
     }
 
     /// Makes a file a live source if it is the RAM of a running guest, which may be booting or may

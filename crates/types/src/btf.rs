@@ -17,11 +17,14 @@ pub(crate) mod kind {
     pub const STRUCT: u8 = 4;
     pub const UNION: u8 = 5;
     pub const ENUM: u8 = 6;
+    pub const DECLARATION: u8 = 7;
     pub const TYPEDEF: u8 = 8;
     pub const CONST: u8 = 10;
     pub const RESTRICT: u8 = 11;
     pub const FUNCTION: u8 = 12;
     pub const FUNCTION_TYPE: u8 = 13;
+    pub const VARIABLE: u8 = 14;
+    pub const FLOAT: u8 = 16;
     pub const TYPE_TAG: u8 = 18;
     pub const ENUM64: u8 = 19;
 }
@@ -108,6 +111,11 @@ impl<'a> Record<'a> {
         self.kind == kind::INT && self.trailer.get(3).is_some_and(|encoding| encoding & 1 != 0)
     }
 
+    /// Whether it only renames or qualifies another type.
+    pub fn is_alias(self) -> bool {
+        matches!(self.kind, kind::TYPEDEF..=kind::RESTRICT | kind::TYPE_TAG)
+    }
+
     /// The items that follow the record, each of `WORDS` words.
     pub fn items<const WORDS: usize>(self) -> impl Iterator<Item = [u32; WORDS]> + use<'a, WORDS> {
         let count = if self.kind == kind::ARRAY { 1 } else { self.count };
@@ -180,13 +188,18 @@ impl Btf {
 
     /// The first integer, structure or enumeration of this kind and name.
     pub fn find(&self, kind: u8, name: &str) -> Option<Record<'_>> {
+        self.record(self.find_id(kind, name)?)
+    }
+
+    pub fn find_id(&self, kind: u8, name: &str) -> Option<u32> {
         let wanted = prefix(name.as_bytes());
-        let mut named = self
-            .named
-            .iter()
-            .filter(|entry| entry.0 == wanted)
-            .filter_map(|&(_, id)| self.record(id));
-        named.find(|record| record.kind == kind && self.is_named(record.name, name))
+        let is_it = |record: Record<'_>| record.kind == kind && self.is_named(record.name, name);
+        let mut named = self.named.iter().filter(|entry| entry.0 == wanted).map(|entry| entry.1);
+        named.find(|&id| self.record(id).is_some_and(is_it))
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = (u32, Record<'_>)> {
+        (1..=self.len() as u32).filter_map(|id| Some((id, self.record(id)?)))
     }
 
     pub fn is_named(&self, offset: u32, name: &str) -> bool {

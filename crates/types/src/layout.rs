@@ -5,15 +5,15 @@ use std::ops::Deref;
 use crate::btf::{Btf, BtfError, Record, kind};
 
 /// Real chains of typedefs, arrays or anonymous members are a few links long; forged ones loop.
-const MAX_DEPTH: usize = 16;
+pub(crate) const MAX_DEPTH: usize = 16;
 /// How many members one search may visit, anonymous parts included.
-const MAX_MEMBERS: usize = 100_000;
+pub(crate) const MAX_MEMBERS: usize = 100_000;
 /// No array that is read is near this long.
 const MAX_ELEMENTS: u32 = 4096;
 
 /// The largest table of operations, that of the security hooks, has under 300 members.
 const MAX_LISTED_MEMBERS: usize = 1024;
-const MAX_NAME: usize = 128;
+pub(crate) const MAX_NAME: usize = 128;
 
 /// A kernel's types.
 pub struct Types {
@@ -140,18 +140,22 @@ impl Types {
     }
 
     /// The type beneath any typedefs and qualifiers.
-    pub(crate) fn strip(&self, mut id: u32) -> Option<Record<'_>> {
+    pub(crate) fn strip(&self, id: u32) -> Option<Record<'_>> {
+        self.strip_to_id(id).map(|(_, record)| record)
+    }
+
+    pub(crate) fn strip_to_id(&self, mut id: u32) -> Option<(u32, Record<'_>)> {
         for _ in 0..MAX_DEPTH {
             let record = self.btf.record(id)?;
-            if !matches!(record.kind, kind::TYPEDEF..=kind::RESTRICT | kind::TYPE_TAG) {
-                return Some(record);
+            if !record.is_alias() {
+                return Some((id, record));
             }
             id = record.size_or_type;
         }
         None
     }
 
-    fn composite(&self, id: u32) -> Option<Record<'_>> {
+    pub(crate) fn composite(&self, id: u32) -> Option<Record<'_>> {
         self.strip(id).filter(|record| matches!(record.kind, kind::STRUCT | kind::UNION))
     }
 
@@ -177,7 +181,7 @@ impl Types {
     }
 
     /// The bit offset, bit size and type of a member, which may lie in an anonymous part.
-    fn search(
+    pub(crate) fn search(
         &self,
         of: Record<'_>,
         name: &str,

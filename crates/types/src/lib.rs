@@ -6,6 +6,7 @@
 
 mod btf;
 mod dwarf;
+mod explore;
 mod isf;
 mod layout;
 mod prototype;
@@ -14,7 +15,8 @@ mod writer;
 
 pub use btf::{BtfError, MAX_BTF_BYTES};
 pub use dwarf::btf_of_dwarf;
-pub use isf::SymbolTable;
+pub use explore::{Field, Form, TypeRef};
+pub use isf::{MAX_TABLE_BYTES, SymbolTable, TableSymbol, plain_name};
 pub use layout::{Array, Flag, Integer, Member, MissingType, Structure, Types};
 pub use prototype::{Prototype, Scalar};
 pub use sketch::{Shape, Sketch};

@@ -31,7 +31,7 @@ impl Types {
     /// The type of the function of this name. This reads every type.
     pub fn prototype(&self, name: &str) -> Option<Prototype> {
         let btf = &self.btf;
-        let mut records = (1..=btf.len() as u32).filter_map(|id| btf.record(id));
+        let mut records = btf.records().map(|(_, record)| record);
         let function = records
             .find(|record| record.kind == kind::FUNCTION && btf.is_named(record.name, name))?;
         let shape =

@@ -1,4 +1,6 @@
-//! For exoscope's own service. It is no part of the library, and may change in any release.
+//! For exoscope's own service and bindings. It is no part of the library, and may change in any release.
+
+pub mod bare;
 
 use std::ffi::OsStr;
 use std::fs::File;

@@ -225,6 +225,11 @@ impl Symbols {
         (0..self.count()).map(|index| self.get(index))
     }
 
+    /// The same, and then those that were found elsewhere.
+    pub fn all(&self) -> impl Iterator<Item = Symbol> {
+        self.iter().chain(self.added.symbols.iter().cloned())
+    }
+
     fn get(&self, index: usize) -> Symbol {
         let text = self.names.expand(index);
         let (&kind, name) = text.split_first().unwrap_or((&b'?', &[]));

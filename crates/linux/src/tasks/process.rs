@@ -196,6 +196,21 @@ impl Tasks<'_, '_> {
         }))
     }
 
+    /// A task's name, as in `/proc/PID/comm`, unless it cannot be read.
+    pub fn name_in_proc(&self, task: VirtAddr) -> Result<Option<GuestText>, Missing> {
+        let flags = self.look.integer(task, self.look.kernel.layout::<ProcessLayout>()?.flags);
+        Ok(flags.and_then(|flags| self.full_name(task, flags)).ok())
+    }
+
+    fn full_name(&self, task: VirtAddr, flags: u64) -> Result<GuestText, ReadError> {
+        let name = self.name(task)?.name();
+        Ok(if flags & PF_KTHREAD == 0 {
+            name
+        } else {
+            self.kthread_name(task, flags, &name).unwrap_or(name)
+        })
+    }
+
     fn read(&self, layout: &ProcessLayout, id: TaskId, mm: VirtAddr) -> Result<Process, ReadError> {
         let (look, task) = (self.look, id.address);
         let behind = |pointer, member| {
@@ -208,7 +223,7 @@ impl Tasks<'_, '_> {
             (look.integer(task, self.layout.state)?, look.integer(task, self.layout.exit_state)?);
         let flags = look.integer(task, layout.flags)?;
         let kernel_thread = flags & PF_KTHREAD != 0;
-        let name = self.name(task)?.name();
+
         let started_after = Duration::from_nanos(id.start_time);
         let (container, container_pid) =
             if kernel_thread { (None, None) } else { self.container(task) };
@@ -219,11 +234,7 @@ impl Tasks<'_, '_> {
             uid: id_number(0),
             euid: id_number(1),
             gid: id_number(2),
-            name: if kernel_thread {
-                self.kthread_name(task, flags, &name).unwrap_or(name)
-            } else {
-                name
-            },
+            name: self.full_name(task, flags)?,
             state: ProcessState::new(
                 // Before Linux 4.14 the higher bits had other meanings, and were not shown.
                 if layout.is_old { state & 0xf } else { state },

@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use crate::{ReadError, VirtAddr};
+use crate::{PhysAddr, ReadError, VirtAddr};
 
 pub(super) const PRESENT: u64 = 1 << 0;
 pub(super) const WRITABLE: u64 = 1 << 1;
@@ -113,6 +113,15 @@ impl Paging {
     #[inline(always)]
     pub fn page_size(self) -> u64 {
         1 << self.page_bits
+    }
+
+    /// The top table that a value of CR3 or TTBR0 names. Its other bits may hold a PCID or an ASID.
+    pub fn root_in(self, register: u64) -> PhysAddr {
+        PhysAddr(match self.architecture {
+            _ if self == Self::X86_PAE => register & 0xffff_ffe0,
+            Architecture::Arm64 => register & 0xffff_ffff_ffc0,
+            _ => register & FRAME,
+        })
     }
 
     pub(super) fn of_processes(self) -> Self {

@@ -10,12 +10,24 @@ use self::format::{
 };
 pub use self::format::{Architecture, Paging};
 pub use self::survey::{LeafTable, Survey};
-use crate::{CHUNK_SIZE, PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr};
+use crate::{CHUNK_SIZE, Glance, PAGE_SIZE, PhysAddr, ReadError, View, VirtAddr, Word};
 
 /// Translations are remembered for aligned parts of this size. No last-level table maps less.
 pub(crate) const REGION_SIZE: u64 = CHUNK_SIZE;
 /// How many entries are read at once.
 const BATCH: usize = (REGION_SIZE / PAGE_SIZE) as usize;
+
+/// Where a walk gets its entries from.
+pub(crate) trait Words {
+    fn word<W: Word>(&self, at: PhysAddr) -> Result<W, ReadError>;
+}
+
+impl Words for View<'_> {
+    #[inline(always)]
+    fn word<W: Word>(&self, at: PhysAddr) -> Result<W, ReadError> {
+        View::word(self, at)
+    }
+}
 
 /// A tree of page tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,6 +82,19 @@ pub struct Reach {
     pub stores_plainly: bool,
 }
 
+/// Each step of one translation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Descent {
+    /// The physical address.
+    pub at: PhysAddr,
+    /// The size of its page.
+    pub page_size: u64,
+    /// Whether the entry of that page lets it be executed.
+    pub is_executable: bool,
+    /// Where each entry lies and what it holds, from the top table down.
+    pub entries: Vec<(PhysAddr, u64)>,
+}
+
 /// How one region is mapped: as a large page of its own size, or by a last-level table. Only a table
 /// of x86-64's is marked as present, so that one test picks the fastest way.
 #[derive(Clone, Copy)]
@@ -85,7 +110,7 @@ impl Region {
     pub(crate) fn translate(
         self,
         paging: Paging,
-        view: &View<'_>,
+        view: &impl Words,
         at: VirtAddr,
     ) -> Result<PhysAddr, ReadError> {
         if self.0 & LARGE != 0 {
@@ -101,7 +126,7 @@ impl Region {
     fn through_any_table(
         self,
         paging: Paging,
-        view: &View<'_>,
+        view: &impl Words,
         at: VirtAddr,
     ) -> Result<PhysAddr, ReadError> {
         self.through_table(paging, view, at)
@@ -111,7 +136,7 @@ impl Region {
     fn through_table(
         self,
         paging: Paging,
-        view: &View<'_>,
+        view: &impl Words,
         at: VirtAddr,
     ) -> Result<PhysAddr, ReadError> {
         Ok(within(entry(paging, view, PhysAddr(self.0 & FRAME), at, 1)?, paging.span(1), at))
@@ -124,7 +149,7 @@ impl PageTables {
         Self { root, paging: self.paging.of_processes() }
     }
 
-    pub(crate) fn region(self, view: &View<'_>, at: VirtAddr) -> Result<Region, ReadError> {
+    pub(crate) fn region(self, view: &impl Words, at: VirtAddr) -> Result<Region, ReadError> {
         let (paging, mut table) = (self.paging, self.root);
         paging.ensure_covers(at)?;
         for level in (2..=paging.levels()).rev() {
@@ -167,6 +192,26 @@ impl PageTables {
             loads_plainly,
             stores_plainly: loads_plainly && in_all & WRITABLE != 0 && found & DIRTY != 0,
         })
+    }
+
+    /// Translates an address, and tells how.
+    pub fn descend(self, memory: &Glance<'_>, at: VirtAddr) -> Result<Descent, ReadError> {
+        let (paging, mut table, mut entries) = (self.paging, self.root, Vec::new());
+        paging.ensure_covers(at)?;
+        for level in (1..=paging.levels()).rev() {
+            let value = stored(paging, memory, table, at, level)?;
+            entries.push((table + paging.slot(at, level) * paging.entry_size(), value));
+            let (found, page_size) = (paging.normalise(value, level), paging.span(level));
+            if found & PRESENT == 0 || found & LARGE != 0 && level > 3 {
+                break;
+            }
+            if level == 1 || found & LARGE != 0 {
+                let (at, is_executable) = (within(found, page_size, at), found & NO_EXECUTE == 0);
+                return Ok(Descent { at, page_size, is_executable, entries });
+            }
+            table = PhysAddr(found & FRAME);
+        }
+        Err(ReadError::Unmapped(at))
     }
 
     /// Where the byte at an address is, or why it is nowhere.
@@ -232,7 +277,7 @@ fn extend(mappings: &mut Vec<Mapping>, start: VirtAddr, entry: u64, len: u64) {
 #[inline(always)]
 fn stored(
     paging: Paging,
-    view: &View<'_>,
+    view: &impl Words,
     table: PhysAddr,
     at: VirtAddr,
     level: u32,
@@ -244,7 +289,7 @@ fn stored(
 #[inline(always)]
 fn entry(
     paging: Paging,
-    view: &View<'_>,
+    view: &impl Words,
     table: PhysAddr,
     at: VirtAddr,
     level: u32,

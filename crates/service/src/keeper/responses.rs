@@ -156,16 +156,10 @@ fn pause(target: &OsStr) -> Result<(), String> {
     if let Some(pause) = &opened.source.pause {
         return pause.impose().map_err(|refusal| refusal.cause);
     }
-    // Any user can give a QEMU another's name, but cannot write libvirt's record of which process that is.
-    let name = &opened.source.name;
-    let record = || std::fs::read_to_string(format!("/run/libvirt/qemu/{name}.pid")).ok();
-    let owner =
-        (!name.contains('/')).then(record).flatten().and_then(|text| text.trim().parse().ok());
-    if owner.is_none() || owner != opened.pid() {
-        return Err("pausing it needs the system's libvirt, or a free QMP socket".into());
-    }
+    let domain = opened
+        .libvirt_domain()
+        .ok_or("pausing it needs the system's libvirt, or a free QMP socket")?;
     let mut virsh = Command::new("virsh");
-    let domain = opened.source.uuid.as_ref().unwrap_or(name);
     run(
         virsh.args(["--connect", "qemu:///system", "suspend", "--domain", domain]),
         "",

@@ -4,6 +4,7 @@
 mod backing;
 mod command_line;
 mod guess;
+pub(crate) mod libvirt;
 mod monitor;
 mod pause;
 mod process;

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use exoscope_memory::x86_64::Vcpu;
+use exoscope_memory::x86_64::{RegisterSet, Vcpu};
 use exoscope_memory::{PhysAddr, Registers, Run, RunState};
 use serde_json::json;
 
 use super::FOUND_SOCKET_PATIENCE;
 use super::qmp::Qmp;
-use super::registers::vcpus;
+use super::registers::{sets, vcpus};
 use crate::OpenError;
 use crate::ram::{Layout, Region};
 
@@ -54,12 +54,20 @@ impl Monitor {
     pub fn new(socket: &Path) -> Self {
         Self { socket: socket.to_owned() }
     }
+
+    fn registers<T>(&self, parse: impl Fn(&str) -> Vec<T>) -> Option<Vec<T>> {
+        let mut qmp = Qmp::connect(&self.socket, FOUND_SOCKET_PATIENCE).ok()?;
+        Some(parse(&qmp.human("info registers -a").ok()?)).filter(|vcpus| !vcpus.is_empty())
+    }
 }
 
 impl Registers for Monitor {
     fn vcpus(&self) -> Option<Vec<Vcpu>> {
-        let mut qmp = Qmp::connect(&self.socket, FOUND_SOCKET_PATIENCE).ok()?;
-        Some(vcpus(&qmp.human("info registers -a").ok()?)).filter(|vcpus| !vcpus.is_empty())
+        self.registers(vcpus)
+    }
+
+    fn sets(&self) -> Option<Vec<RegisterSet>> {
+        self.registers(sets)
     }
 }
 

@@ -1,9 +1,42 @@
 //! The text of the monitor's `info registers -a`, which has no model-specific register but EFER.
 
 use exoscope_memory::VirtAddr;
-use exoscope_memory::x86_64::Vcpu;
+use exoscope_memory::x86_64::{RegisterSet, Vcpu};
 
 use super::monitor::hex;
+
+/// Each label, with the names of the numbers that follow it.
+#[rustfmt::skip]
+const LABELS: &[(&str, &[&str])] = &[
+    ("AX=", &["rax"]), ("BX=", &["rbx"]), ("CX=", &["rcx"]), ("DX=", &["rdx"]),
+    ("SI=", &["rsi"]), ("DI=", &["rdi"]), ("BP=", &["rbp"]), ("SP=", &["rsp"]),
+    ("R8 =", &["r8"]), ("R9 =", &["r9"]), ("R10=", &["r10"]), ("R11=", &["r11"]),
+    ("R12=", &["r12"]), ("R13=", &["r13"]), ("R14=", &["r14"]), ("R15=", &["r15"]),
+    ("IP=", &["rip"]), ("FL=", &["rflags"]), ("EFER=", &["msr_efer"]),
+    ("ES =", &["es_sel", "es_base", "es_limit"]), ("CS =", &["cs_sel", "cs_base", "cs_limit"]),
+    ("SS =", &["ss_sel", "ss_base", "ss_limit"]), ("DS =", &["ds_sel", "ds_base", "ds_limit"]),
+    ("FS =", &["fs_sel", "fs_base", "fs_limit"]), ("GS =", &["gs_sel", "gs_base", "gs_limit"]),
+    ("LDT=", &["ldtr_sel", "ldtr_base", "ldtr_limit"]), ("TR =", &["tr_sel", "tr_base", "tr_limit"]),
+    ("GDT=", &["gdtr_base", "gdtr_limit"]), ("IDT=", &["idtr_base", "idtr_limit"]),
+    ("CR0=", &["cr0"]), ("CR2=", &["cr2"]), ("CR3=", &["cr3"]), ("CR4=", &["cr4"]),
+    ("DR0=", &["dr0"]), ("DR1=", &["dr1"]), ("DR2=", &["dr2"]), ("DR3=", &["dr3"]),
+    ("DR6=", &["dr6"]), ("DR7=", &["dr7"]),
+];
+
+pub(super) fn sets(text: &str) -> Vec<RegisterSet> {
+    let set = |text: &str| {
+        let values = LABELS.iter().filter_map(|(label, names)| {
+            Some(
+                names
+                    .iter()
+                    .copied()
+                    .zip(text.split_once(label)?.1.split_whitespace().map_while(hex)),
+            )
+        });
+        Some(RegisterSet::new(vcpu(text)?.index, values.flatten()))
+    };
+    text.split("CPU#").skip(1).filter_map(set).collect()
+}
 
 pub(super) fn vcpus(text: &str) -> Vec<Vcpu> {
     text.split("CPU#").skip(1).filter_map(vcpu).collect()
@@ -54,6 +87,8 @@ mod tests {
                 is_halted: Some(halted), interrupts_enabled: Some(flags & 0x200 != 0), in_smm: Some(smm),
             };
             prop_assert_eq!(vcpus(&text), [expected]);
+            let given = ["rip", "rflags", "idtr_base", "idtr_limit", "cr3", "rax"].map(|name| sets(&text).pop()?.get(name));
+            prop_assert_eq!(given, [Some(ip), Some(flags.into()), Some(idt), Some(0xfff), Some(cr3), None]);
         }
     }
 }

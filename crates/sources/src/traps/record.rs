@@ -163,6 +163,15 @@ impl Claim {
         save().map(|()| outcome).map_err(|error| self.shelf.trouble(&error))
     }
 
+    /// Says whether we hold the guest still, unless the record says so already.
+    pub fn note_paused(&mut self, is_paused: bool) -> Result<(), Refusal> {
+        if self.record.paused == is_paused {
+            Ok(())
+        } else {
+            self.note(|record| record.paused = is_paused)
+        }
+    }
+
     pub fn descriptor(&self) -> RawFd {
         self.lock.as_raw_fd()
     }

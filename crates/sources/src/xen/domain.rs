@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::SystemTime;
 
-use exoscope_memory::x86_64::Vcpu;
+use exoscope_memory::x86_64::{RegisterSet, Vcpu};
 use exoscope_memory::{CpuClocks, CpuTime, Presence, Registers, Run, RunState, SourceLost};
 
 use super::control::DomainInfo;
@@ -117,6 +117,15 @@ impl Registers for Handle {
         let info = self.0.info();
         let read = |vcpu| xen.control.vcpu(id, vcpu, info.is_paravirtualized());
         Some(info.vcpus().filter_map(read).collect())
+    }
+
+    fn sets(&self) -> Option<Vec<RegisterSet>> {
+        let (Domain { xen, id, .. }, info) = (&*self.0, self.0.info());
+        Some(
+            info.vcpus()
+                .filter_map(|vcpu| xen.control.registers(*id, vcpu, info.is_paravirtualized()))
+                .collect(),
+        )
     }
 
     fn pauses(&self) -> bool {

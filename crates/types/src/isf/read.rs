@@ -1,4 +1,4 @@
-//! Volatility 3's symbol tables, whose format it calls ISF.
+//! Reads a table.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

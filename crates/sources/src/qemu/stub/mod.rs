@@ -1,5 +1,6 @@
 //! Breakpoints through QEMU's GDB stub. Each hit stops every vCPU.
 
+mod by_hand;
 mod door;
 mod registers;
 mod undo;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use exoscope_memory::x86_64::Context;
 use exoscope_memory::{Paused, PhysAddr, Refusal, VirtAddr};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::io::Errno;
 
 pub use self::door::StubDoor;
 use self::undo::{has_closed, remove_all, undo};
@@ -42,6 +44,8 @@ pub enum Kind {
 enum State {
     /// It ran when we last heard of it, and QEMU will say when it stops.
     Running,
+    /// One vCPU makes a step, and QEMU will say when that is done.
+    Stepping,
     /// Somebody else has stopped it. We hear neither of its restart, nor of its next stop.
     Stopped,
     /// We have stopped it.
@@ -138,12 +142,19 @@ impl Stub {
 
     /// Lets the guest run until a vCPU stops, which may be at a breakpoint, or until it is woken.
     pub fn wait(&mut self) -> Result<Option<(u32, Context)>, Refusal> {
+        self.wait_until(None)
+    }
+
+    /// The same, or until a time. With one, a signal ends the wait too.
+    pub fn wait_until(
+        &mut self,
+        deadline: Option<Instant>,
+    ) -> Result<Option<(u32, Context)>, Refusal> {
         if self.state == State::Stopped {
             self.halt()?;
         }
         if self.state == State::Halted {
-            self.resume(None)?;
-            self.claim.note(|record| record.paused = false)?;
+            self.proceed(None)?;
         }
         loop {
             while let Some(place) = self.wire.take() {
@@ -158,7 +169,14 @@ impl Stub {
             }
             let mut both = [self.wire.socket.as_fd(), self.alarm.as_fd()]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            rustix::io::retry_on_intr(|| poll(&mut both, None)).map_err(failed)?;
+            let left = deadline.and_then(|deadline| {
+                deadline.saturating_duration_since(Instant::now()).try_into().ok()
+            });
+            match poll(&mut both, left.as_ref()) {
+                Err(Errno::INTR) if deadline.is_none() => continue,
+                Ok(0) | Err(Errno::INTR) => return Ok(None),
+                outcome => outcome.map_err(failed)?,
+            };
             if both[0].revents().is_empty() {
                 rustix::io::read(&self.alarm, &mut [0; 8]).map_err(failed)?;
                 return Ok(None);
@@ -199,15 +217,13 @@ impl Stub {
         if self.wire.drain().map_err(failed)? {
             self.state = State::Stopped;
         }
-        if self.state == State::Running {
-            self.claim.note(|record| record.paused = true)?;
+        if self.state != State::Stopped {
+            self.claim.note_paused(true)?;
         }
         self.surveyed_at = Instant::now();
         let survey = self.wire.survey(MARKER).map_err(failed)?;
         self.state = if survey.is_held_by_stub { State::Halted } else { State::Stopped };
-        if self.claim.record().paused != survey.is_held_by_stub {
-            self.claim.note(|record| record.paused = survey.is_held_by_stub)?;
-        }
+        self.claim.note_paused(survey.is_held_by_stub)?;
         ensure_at_home(survey)
     }
 
@@ -242,9 +258,7 @@ impl Stub {
     /// Has the vCPU that has stopped run one instruction, while the others stand still.
     pub fn step(&mut self) -> Result<(), Refusal> {
         let State::AtTrap(thread) = self.state else { return Ok(()) };
-        self.wire.queue(format_args!("vCont;s:{thread:x}"));
-        self.wire.flush().map_err(failed)?;
-        self.wire.receive().map(drop).map_err(failed)
+        self.step_vcpu(thread.saturating_sub(1))
     }
 
     /// Lets the guest run, with new registers for the vCPU that has stopped.

@@ -1,6 +1,6 @@
 //! The registers in the stub's `g` and `G` packets, as in QEMU's `i386-64bit.xml`.
 
-use exoscope_memory::x86_64::Context;
+use exoscope_memory::x86_64::{self, Context, RegisterSet};
 
 /// Where GDB puts each register of [`Context::general`].
 const GENERAL: [usize; 16] = [0, 2, 3, 1, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
@@ -31,6 +31,28 @@ pub(super) fn parse(packet: &[u8]) -> Option<Context> {
         is_64_bit: LONG_CODE.contains(&code),
         has_watchpoints: false,
     })
+}
+
+/// Every register up to those of the FPU.
+pub(super) fn parse_all(vcpu: u32, packet: &[u8]) -> Option<RegisterSet> {
+    const SELECTORS: [&str; 6] = ["cs_sel", "ss_sel", "ds_sel", "es_sel", "fs_sel", "gs_sel"];
+    const REST: [&str; 9] =
+        ["fs_base", "gs_base", "shadow_gs", "cr0", "cr2", "cr3", "cr4", "cr8", "msr_efer"];
+    let mut bytes = [0; FS_BASE + 8 * REST.len()];
+    hex::decode_to_slice(packet.get(..2 * bytes.len())?, &mut bytes).ok()?;
+    let word = |at: usize| u64::from_le_bytes(bytes[at..].as_chunks().0[0]);
+    let general = x86_64::GENERAL
+        .into_iter()
+        .zip(GENERAL.map(|place| word(8 * place)))
+        .chain([("rip", word(RIP))]);
+    let narrow = ["rflags"]
+        .into_iter()
+        .chain(SELECTORS)
+        .zip((FLAGS..).step_by(4).map(|at| word(at) & 0xffff_ffff));
+    Some(RegisterSet::new(
+        vcpu,
+        general.chain(narrow).chain(REST.into_iter().zip((FS_BASE..).step_by(8).map(word))),
+    ))
 }
 
 /// QEMU leaves alone the registers that come after these.

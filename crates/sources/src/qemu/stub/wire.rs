@@ -130,6 +130,14 @@ impl Wire {
         self.reply()
     }
 
+    /// Whether the start of a packet has come. It is left to be read.
+    pub fn has_packet(&mut self) -> io::Result<bool> {
+        if self.is_ready(Duration::ZERO)? {
+            self.fill()?;
+        }
+        Ok(self.input[self.unread.clone()].contains(&b'$'))
+    }
+
     /// Forgets the packets that have come, and says whether a stop was among them.
     pub fn drain(&mut self) -> io::Result<bool> {
         let mut has_stopped = false;

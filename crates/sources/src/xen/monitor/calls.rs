@@ -117,8 +117,8 @@ impl Calls {
         self.domctl(MONITOR, [3_u32, 1]).map(drop)
     }
 
-    pub fn cancel_step(self, vcpu: u32) -> io::Result<()> {
-        self.domctl(DEBUG, [0, vcpu]).map(drop)
+    pub fn step(self, vcpu: u32, is_on: bool) -> io::Result<()> {
+        self.domctl(DEBUG, [is_on.into(), vcpu]).map(drop)
     }
 
     pub fn set_page_limit(self, pages: u64) -> io::Result<()> {

@@ -3,6 +3,10 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::OpenError;
 use crate::xen::library::{Connection, Library, exclude_fork};
@@ -18,6 +22,7 @@ pub(super) struct Channels {
     offer: OnPort,
     bind: unsafe extern "C" fn(Connection, u32, u32) -> c_int,
     notify: OnPort,
+    descriptor: OnConnection,
     pending: OnConnection,
     unmask: OnPort,
     close: OnConnection,
@@ -44,6 +49,7 @@ impl Channels {
                 offer: library.function("xenevtchn_bind_unbound_port")?,
                 bind: library.function("xenevtchn_bind_interdomain")?,
                 notify: library.function("xenevtchn_notify")?,
+                descriptor: library.function("xenevtchn_fd")?,
                 pending: library.function("xenevtchn_pending")?,
                 unmask: library.function("xenevtchn_unmask")?,
                 close: library.function("xenevtchn_close")?,
@@ -67,6 +73,19 @@ impl Channels {
     pub fn notify(&self, port: u32) -> io::Result<()> {
         // SAFETY: the connection is open.
         checked(unsafe { (self.notify)(self.connection, port) }).map(drop)
+    }
+
+    /// Whether [`Self::wait`] can return at once, within a time. A signal to this process ends that.
+    pub fn is_signalled(&self, within: Duration) -> io::Result<bool> {
+        // SAFETY: the connection is open, and its descriptor lasts as long.
+        let descriptor = unsafe {
+            BorrowedFd::borrow_raw(checked((self.descriptor)(self.connection))? as c_int)
+        };
+        let within = within.try_into().map_err(io::Error::other)?;
+        match poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&within)) {
+            Err(rustix::io::Errno::INTR) => Ok(false),
+            ready => Ok(ready? > 0),
+        }
     }
 
     /// Waits for a signal, and returns its port.

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use exoscope_memory::Refusal;
+use exoscope_memory::{PhysAddr, Refusal};
 
 use super::calls::{Calls, RingOrder, Topic};
+use super::channel::DeviceModel;
 use super::ring::VERSION;
 use super::undo::undo;
-use super::{Lookout, Monitor, refused};
+use super::{Lookout, Monitor, refused, store};
 use crate::traps::{Claim, Shelf};
 use crate::xen::domain::Domain;
 
 /// The way to a domain's breakpoints.
+#[derive(Clone)]
 pub struct MonitorDoor(pub(in crate::xen) Arc<Domain>);
 
 /// What a domain and its host can do beyond an `int3`, or why not.
@@ -89,6 +91,12 @@ impl MonitorDoor {
         })
     }
 
+    /// Writes bytes that lie within one page.
+    pub fn store(&self, at: PhysAddr, bytes: &[u8]) -> Result<(), Refusal> {
+        store(self.calls(), &DeviceModel::open()?, at, bytes)
+            .map_err(refused("map the page for writing"))
+    }
+
     /// What sees a live migration of the domain coming.
     pub fn lookout(&self) -> Lookout {
         Lookout::new(self.0.id)
@@ -114,6 +122,12 @@ impl MonitorDoor {
 impl Claimed {
     /// Starts to listen. With views, every vCPU is put in [`View::Trapped`](super::View::Trapped).
     pub fn listen(self, with_views: bool) -> Result<Monitor, Refusal> {
-        Monitor::start(self, with_views)
+        let monitor = Monitor::start(self, with_views)?;
+        monitor.report_breakpoints(true).map(|()| monitor)
+    }
+
+    /// The same, but no vCPU stops until that is asked for.
+    pub fn listen_quietly(self) -> Result<Monitor, Refusal> {
+        Monitor::start(self, false)
     }
 }

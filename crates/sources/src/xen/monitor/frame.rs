@@ -42,3 +42,6 @@ impl Frame {
         let _ = self.bytes()[offset].compare_exchange(old, new, Ordering::SeqCst, Ordering::SeqCst);
     }
 }
+
+// SAFETY: a mapping belongs to the process, and its bytes are only touched as atomics.
+unsafe impl Send for Frame {}

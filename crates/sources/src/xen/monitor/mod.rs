@@ -2,6 +2,7 @@
 //!
 //! Each change is put in the record first, and a guardian undoes them all, however this ends.
 
+mod by_hand;
 pub(super) mod calls;
 pub(super) mod channel;
 mod door;
@@ -49,6 +50,8 @@ pub enum View {
 pub enum Rights {
     /// Nothing.
     None = 0,
+    /// Read.
+    Read = 1,
     /// Read and write.
     Data = 3,
     /// Execute.
@@ -79,6 +82,14 @@ fn refused(what: &'static str) -> impl Fn(io::Error) -> Refusal {
             "check that the domain runs, Xen's XSM policy, and the domain's shadow_memory",
         )
     }
+}
+
+fn store(calls: Calls, model: &DeviceModel, at: PhysAddr, bytes: &[u8]) -> io::Result<()> {
+    let (number, offset) = (at.0 / PAGE_SIZE, at.page_offset() as usize);
+    let frame = calls.map(number)?;
+    (offset..).zip(bytes).for_each(|(offset, &byte)| frame.set(offset, byte));
+    let _ = model.mark_changed(calls.id, number, 1);
+    Ok(())
 }
 
 impl Monitor {
@@ -135,7 +146,7 @@ impl Monitor {
                 .and_then(|()| calls.enter_view(View::Trapped))
                 .map_err(refused("make views of the domain's memory"))?;
         }
-        calls.subscribe(Topic::Breakpoint, true).map_err(&failed)?;
+
         let guardian = Box::new(guardian);
         Ok(Self { guardian, calls, domain, ring, channels, port, loop_port, model, claim })
     }
@@ -175,18 +186,12 @@ impl Monitor {
 
     /// Ends a vCPU's single steps, of either kind.
     pub fn cancel_step(&self, vcpu: u32) -> Result<(), Refusal> {
-        self.calls.cancel_step(vcpu).map_err(refused("end a single step"))
+        self.calls.step(vcpu, false).map_err(refused("end a single step"))
     }
 
     /// Writes bytes that lie within one page, and that need never be undone.
     pub fn store(&self, at: PhysAddr, bytes: &[u8]) -> bool {
-        let number = at.0 / PAGE_SIZE;
-        let Ok(frame) = self.calls.map(number) else { return false };
-        (at.page_offset() as usize..)
-            .zip(bytes)
-            .for_each(|(offset, &byte)| frame.set(offset, byte));
-        let _ = self.model.mark_changed(self.calls.id, number, 1);
-        true
+        store(self.calls, &self.model, at, bytes).is_ok()
     }
 
     /// Stops every vCPU, or lets them run again.

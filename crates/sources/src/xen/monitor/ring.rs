@@ -4,7 +4,7 @@
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-use exoscope_memory::x86_64::Context;
+use exoscope_memory::x86_64::{Context, GENERAL, RegisterSet};
 use exoscope_memory::{PAGE_SIZE, PhysAddr, VirtAddr};
 
 use super::View;
@@ -85,6 +85,8 @@ pub struct Violation {
     pub at: PhysAddr,
     /// The address that it used, unless it is walking its page tables.
     pub through: Option<VirtAddr>,
+    /// Whether it reads.
+    pub reads: bool,
     /// Whether it writes.
     pub writes: bool,
     /// Whether it fetches an instruction.
@@ -143,6 +145,7 @@ impl Request {
             1 => Cause::Access(Violation {
                 at: start + offset,
                 through: (fourth & 0b1_1000 == 0b1_1000).then_some(VirtAddr(third)),
+                reads: fourth & 0b001 != 0,
                 writes: fourth & 0b010 != 0,
                 executes: fourth & 0b100 != 0,
             }),
@@ -170,6 +173,45 @@ impl Request {
         }
     }
 
+    /// The same, by name and with more. `changed` takes the place of those that can be changed.
+    pub fn register_set(&self, changed: Option<&Context>) -> RegisterSet {
+        const MODEL_SPECIFIC: [&str; 7] = [
+            "sysenter_cs",
+            "sysenter_esp",
+            "sysenter_eip",
+            "msr_efer",
+            "msr_star",
+            "msr_lstar",
+            "gdtr_base",
+        ];
+        const SELECTORS: [&str; 7] =
+            ["gdtr_limit", "cs_sel", "ss_sel", "ds_sel", "es_sel", "fs_sel", "gs_sel"];
+        const ATTRIBUTES: [&str; 6] =
+            ["cs_arbytes", "ss_arbytes", "ds_arbytes", "es_arbytes", "fs_arbytes", "gs_arbytes"];
+        let (all, own) = (&self.registers, changed.copied().unwrap_or_else(|| self.context()));
+        let [cr0, cr2] = all.cr0_and_cr2;
+        let single = [
+            ("rip", own.rip),
+            ("rflags", own.rflags),
+            ("dr6", all.dr6),
+            ("dr7", all.dr7),
+            ("cr0", cr0),
+            ("cr2", cr2),
+            ("cr3", all.cr3),
+            ("cr4", all.cr4),
+            ("fs_base", all.fs_base),
+            ("gs_base", all.gs_base),
+            ("shadow_gs", all.other_gs_base),
+        ];
+        let values = (GENERAL.into_iter().zip(own.general).chain(single))
+            .chain(MODEL_SPECIFIC.into_iter().zip(all.model_specific_and_bases))
+            .chain(SELECTORS.into_iter().zip(all.selectors.map(u64::from)))
+            .chain(
+                ATTRIBUTES.into_iter().zip(all.segments.map(|segment| u64::from(segment >> 20))),
+            );
+        RegisterSet::new(self.vcpu, values)
+    }
+
     /// A request that is good for nothing but letting a vCPU run on.
     pub(super) fn of_vcpu(vcpu: u32) -> Self {
         Self { vcpu, ..Self::default() }
@@ -193,6 +235,12 @@ impl Ring {
     /// Empties it, before Xen takes it.
     pub fn reset(&self) {
         (0..4).for_each(|index| self.counter(index).store(0, Ordering::SeqCst));
+    }
+
+    pub fn pending(&self) -> usize {
+        let [requests, answers] =
+            [REQUESTS, ANSWERS].map(|index| self.counter(index).load(Ordering::Acquire));
+        requests.wrapping_sub(answers) as usize
     }
 
     /// The oldest request. Each is answered before the next is read, and Xen signals every one.

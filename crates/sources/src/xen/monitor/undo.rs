@@ -94,7 +94,7 @@ fn stop_listening(calls: Calls, ring: Option<&Ring>, vcpus: u32) -> io::Result<(
         }
     }
     for vcpu in 0..vcpus {
-        let _ = calls.cancel_step(vcpu);
+        let _ = calls.step(vcpu, false);
     }
     let _ = calls.map_or_add(frame);
     Ok(())
