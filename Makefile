@@ -4,7 +4,7 @@ TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 OOH_PACKAGES := g++ patch pkg-config libcap-dev libnet1-dev libnl-3-dev libprotobuf-c-dev libprotobuf-dev \
 	protobuf-c-compiler protobuf-compiler uuid-dev libtkrzw-dev liblz4-dev liblzma-dev libzstd-dev zlib1g-dev
 
-.PHONY: build deb demo demo-xen ooh ooh-build ooh-install study test test-slow fuzz arm64 bench bpbench lint setup kernels
+.PHONY: build deb demo demo-xen ooh ooh-build ooh-install libvmi libvmi-install study test test-slow fuzz arm64 bench bpbench lint setup kernels python
 
 build:
 	$(CARGO) build --release --locked
@@ -31,17 +31,23 @@ ooh-build:
 ooh-install:
 	ooh/install.sh $(TARGET_DIR)/release
 
+libvmi:
+	$(CARGO) build --release --locked --package exoscope-c
+
+libvmi-install:
+	bindings/c/install.sh $(TARGET_DIR)/release
+
 study: ON ?= qemu
 OUT ?= $(TARGET_DIR)/study/$(ON)
 study: setup
 	$(CARGO) build --release --locked --bin exoscope --example study
 	$(TARGET_DIR)/release/examples/study $(TARGET_DIR)/release/exoscope $(ON) $(OUT) $(OPTIONS)
 
-test: kernels
+test: kernels python
 	$(CARGO) test --workspace --locked
 
-test-slow: kernels
-	@lab/setup.sh python3-venv mmdebstrap uidmap fakeroot bzip2 lz4 g++ systemd-container dpkg-dev \
+test-slow: kernels python
+	@lab/setup.sh git mmdebstrap uidmap fakeroot bzip2 lz4 g++ systemd-container dpkg-dev \
 		flex bison bc libelf-dev libssl-dev
 	$(CARGO) test --workspace --locked -- --ignored
 
@@ -57,7 +63,7 @@ arm64:
 		$(CARGO) build --release --locked --package exoscope-cli --target aarch64-unknown-linux-gnu
 
 bench:
-	@lab/setup.sh iproute2 strace time python3-venv g++
+	@lab/setup.sh iproute2 strace time python3-venv pkg-config g++
 	$(CARGO) build --release --locked --package exoscope-cli --example stages
 	$(CARGO) bench --locked --package exoscope-cli --bench reach -- $(ONLY)
 
@@ -67,11 +73,15 @@ bpbench:
 	$(TARGET_DIR)/release/examples/bpbench $(ONLY)
 
 lint:
-	@lab/setup.sh shellcheck g++
+	@lab/setup.sh shellcheck g++ python3-venv
 	$(CARGO) fmt --check
 	$(CARGO) clippy --workspace --all-targets --features exoscope-fuzz/engine --locked -- --deny warnings
-	shellcheck .ci/run fuzz/run.sh lab/*.sh packaging/*.sh packaging/debian/p* lab/guest/init lab/guest/*.sh lab/guest/ooh/*.sh ooh/*.sh crates/overhead/workloads/*.sh
+	shellcheck .ci/run fuzz/run.sh lab/*.sh packaging/*.sh packaging/debian/p* lab/guest/init lab/guest/*.sh lab/guest/ooh/*.sh ooh/*.sh crates/overhead/workloads/*.sh \
+		bindings/*/*.sh
 	gcc -fsyntax-only -Wall -Wextra -Werror lab/guest/*.c
+	gcc -fsyntax-only -Wall -Wextra -Werror -Ibindings/c/include bindings/c/*/*.c
+	tools=$$(bindings/python/environment.sh)/bin && cd bindings/python && \
+		$$tools/ruff format --check && $$tools/ruff check && $$tools/mypy
 
 setup:
 	@lab/setup.sh
@@ -80,3 +90,8 @@ kernels:
 	@lab/setup.sh tmux qemu-utils libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients $(OOH_PACKAGES) \
 		qemu-system-arm gcc-aarch64-linux-gnu libc6-dev-arm64-cross gcc-i686-linux-gnu libc6-dev-i386-cross
 	@$(CARGO) run --quiet --locked --example fetch
+
+# The tests install the package themselves. Building it first keeps that from starving their guests.
+python:
+	@lab/setup.sh python3-venv
+	@bindings/python/environment.sh dev >/dev/null

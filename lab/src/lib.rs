@@ -4,6 +4,7 @@
 //! `/proc/kallsyms`, layouts from `pahole` and translations from the hypervisor.
 
 mod architecture;
+pub mod bindings;
 mod cache;
 mod clamd;
 mod container;

@@ -79,6 +79,8 @@ pub enum Command {
     Dump(crate::commands::dump::Args),
     /// Save a program, a memory region or a module as evidence
     Extract(crate::commands::extract::Args),
+    /// Print a description of a guest's kernel, for Volatility 3 or LibVMI
+    Profile(crate::commands::profile::Args),
     /// Measure what each way of monitoring costs a guest, and write a report
     Overhead(crate::commands::overhead::Args),
     /// Sum up a trace of Xen's for each domain, or compare two

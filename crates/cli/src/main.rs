@@ -47,6 +47,7 @@ fn run(command: Command, format: Format) -> Result<Status, Failure> {
         Command::Dmesg(target) => commands::dmesg::run(&target, format),
         Command::Dump(args) => commands::dump::run(&args, format),
         Command::Extract(args) => commands::extract::run(&args, format),
+        Command::Profile(args) => commands::profile::run(&args, format),
         Command::Overhead(args) => commands::overhead::run(args, format),
         Command::Xentrace(args) => commands::xentrace::run(&args, format),
         Command::Doctor => commands::doctor::run(format),

@@ -89,7 +89,7 @@ fn scaling(what: &str, [few, many]: [f64; 2]) {
 
 /// Follows `tasks.next` through the RAM file and does nothing else: no page tables, no checks, no
 /// pid and no name.
-struct Chase {
+pub struct Chase {
     ram: memmap2::MmapRaw,
     direct_map: u64,
     first: u64,
@@ -97,7 +97,7 @@ struct Chase {
 }
 
 impl Chase {
-    fn new(guest: &Guest) -> Result<Self> {
+    pub fn new(guest: &Guest) -> Result<Self> {
         let memory = guest.memory()?;
         let head = memory.symbol("init_task")? + memory.offset("task_struct", "tasks")?;
         let first = memory.read(head)?;
@@ -106,7 +106,7 @@ impl Chase {
     }
 
     #[allow(unsafe_code)]
-    fn run(&self) -> usize {
+    pub fn run(&self) -> usize {
         let (mut node, mut count) = (self.first, 0);
         let base = self.ram.as_ptr().wrapping_sub(self.direct_map as usize);
         while node != self.head {

@@ -1,10 +1,11 @@
 //! Measures exoscope on real guests, against a baseline in the same run wherever there is one.
 //!
 //! Arguments choose among the groups `list`, `watch`, `checks`, `cold`, `images`, `volatility`, `attach`,
-//! `xentrace`, `xen`, `guard-qemu`, `guard-xen`, `service-shared`, `service-private`, `service-images`,
+//! `bindings`, `xentrace`, `xen`, `guard-qemu`, `guard-xen`, `service-shared`, `service-private`, `service-images`,
 //! `service-fleet` and `service-hour`.
 
 mod attach;
+mod bindings;
 mod checks;
 mod cold;
 mod guard;
@@ -36,7 +37,7 @@ fn main() -> Result<()> {
     }
     let how = if exoscope_lab::has_kvm() { "run under KVM" } else { "are emulated" };
     println!("Guests {how}. Times are medians, taken on the host.");
-    let groups: [(&str, Group); 16] = [
+    let groups: [(&str, Group); 17] = [
         ("list", list::run),
         ("watch", watch::run),
         ("checks", checks::run),
@@ -44,6 +45,7 @@ fn main() -> Result<()> {
         ("images", images::run),
         ("volatility", cold::against_volatility),
         ("attach", attach::run),
+        ("bindings", bindings::run),
         ("xentrace", xentrace::run),
         ("xen", xen::run),
         ("guard-qemu", guard::on_qemu),

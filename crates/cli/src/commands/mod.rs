@@ -14,6 +14,7 @@ pub mod info;
 pub mod maps;
 pub mod modules;
 pub mod overhead;
+pub mod profile;
 pub mod ps;
 pub mod scan;
 pub mod service;

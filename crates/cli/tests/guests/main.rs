@@ -3,6 +3,7 @@
 mod architectures;
 mod bad_input;
 mod bed;
+mod bindings;
 mod checks;
 mod debian;
 mod decoys;

@@ -55,7 +55,7 @@ fn listings_checks_and_evidence(kernel: Kernel) -> Result {
 #[derive(Clone, Copy)]
 pub struct Started {
     pub pid: u32,
-    address: u64,
+    pub address: u64,
 }
 
 /// Runs a line that starts a fixture, and waits until that is ready.

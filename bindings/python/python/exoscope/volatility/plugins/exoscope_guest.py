@@ -1,0 +1,3 @@
+"""Gives `vol --plugin-dirs THIS_FOLDER` the option `--guest`."""
+
+import exoscope.volatility.automagic  # noqa: F401
