@@ -86,17 +86,14 @@ def hooks():
     seen, paths = [], []
 
     def count(hit):
-        seen.append((hit.name, hit.address, guest.object("pt_regs", hit.arguments[0]).si))
+        seen.append((hit.name, guest.symbol_at(hit.address).name, guest.object("pt_regs", hit.arguments[0]).si))
 
     def note(hit):
         paths.append(hit.read_text(guest.object("pt_regs", hit.arguments[0]).di))
 
     with guest.hook("__x64_sys_getpriority", count), guest.hook(symbol("__x64_sys_chdir"), note):
         ask("calls count 50; cd /proc; cd /")
-    function = symbol("__x64_sys_getpriority")
-    assert sorted(seen) == [
-        ("calls", function, seen_id) for seen_id in range(min(seen)[2], min(seen)[2] + 50)
-    ]
+    assert sorted(seen) == [("calls", "__x64_sys_getpriority", 1_000_000 + index) for index in range(50)], seen
     assert paths == ["/proc", "/"]
     ask("calls count 5")
     assert len(seen) == 50

@@ -26,7 +26,15 @@ impl Guest {
                 contents: (symbol.name == "linux_banner")
                     .then(|| base64::prelude::BASE64_STANDARD.encode(&banner)),
             };
-            Ok(look.kernel.types().symbol_table(&Vec::from_iter(symbols.iter().map(entry))))
+            let tables =
+                Vec::from_iter(look.kernel.symbols.tables(look.kernel.word()).map(|table| {
+                    let address = table.address.0.wrapping_sub(slide(look));
+                    (table, address)
+                }));
+            Ok(look
+                .kernel
+                .types()
+                .symbol_table(&Vec::from_iter(symbols.iter().chain(&tables).map(entry))))
         })?;
         table.ok_or_else(|| {
             let cause =

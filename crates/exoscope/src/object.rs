@@ -148,7 +148,7 @@ impl Guest {
         self.form(head)?;
         let has = |name| self.kernel.types().field(head.of_type, name).is_some();
         let is_hashed = has("first");
-        if !is_hashed && !(has("next") && has("prev")) {
+        if !(is_hashed || has("next") && has("prev")) {
             return Err(self.is_no(head, "list's head"));
         }
         self.ask(|guest| {

@@ -28,7 +28,7 @@ impl Guest {
             };
             let (modules, wanted) = (look.modules()?, module.replace('-', "_"));
             let module =
-                modules.census().modules.into_iter().find(|seen| seen.module.name == &*wanted);
+                modules.census().modules.into_iter().find(|seen| seen.module.name == *wanted);
             let symbols = module.map(|seen| symbols_of(look, &seen.module)).transpose()?;
             let is_it = |symbol: &(_, VirtAddr)| {
                 !symbol.1.is_null() && modules.symbol_name(symbol.1) == name

@@ -3,6 +3,7 @@
 use exoscope_types::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use serde_json::json;
 
 //                      1    6     12   17   22   27    33
 const NAMES: &[u8] = b"\0task\0flags\0comm\0next\0busy\0state\0DEAD\0";
@@ -58,6 +59,43 @@ fn members_are_found_through_qualifiers_unions_and_pointers() {
     assert_eq!(types.enumerator("state", "DEAD"), Ok(7));
 }
 
+/// Each member of a task with its type, and a symbol table that has one.
+fn explore(types: &Types) -> Option<(String, serde_json::Value)> {
+    let task = types.lookup("task")?;
+    let describe = |name: &[u8]| {
+        let name = String::from_utf8_lossy(name);
+        let Field { bit_offset, of_type, .. } = types.field(task, &name)?;
+        Some(format!("{name}@{bit_offset} {}; ", String::from_utf8_lossy(&types.spell(of_type))))
+    };
+    let symbol = TableSymbol {
+        name: "all".into(),
+        address: 9,
+        of_type: types.lookup("struct task *[3]"),
+        contents: None,
+    };
+    let table = serde_json::from_str(&types.symbol_table(&[symbol])?).expect("it is JSON");
+    Some((types.field_names(task).into_iter().filter_map(describe).collect(), table))
+}
+
+#[test]
+fn any_type_is_spelled_and_written_for_volatility() {
+    let (members, table) = explore(&Types::from_btf(blob(RECORDS, &[])).unwrap()).unwrap();
+    assert_eq!(members, "flags@0 ; busy@43 ; next@64 struct task *; state@64 ; comm@128 [5]; ");
+    let (fields, task) =
+        (&table["user_types"]["task"]["fields"], json!({"kind": "struct", "name": "task"}));
+    let bit = &fields["busy"];
+    assert_eq!(
+        json!([bit["offset"], bit["type"]["bit_position"], bit["type"]["bit_length"]]),
+        json!([4, 11, 1])
+    );
+    assert_eq!(fields["unnamed_field_2"]["anonymous"], true);
+    assert_eq!(table["enums"]["state"]["constants"], json!({"DEAD": 7}));
+    assert_eq!(
+        table["symbols"]["all"]["type"],
+        json!({"kind": "array", "count": 3, "subtype": {"kind": "pointer", "subtype": task}})
+    );
+}
+
 #[test]
 fn what_is_missing_is_named() {
     let types = Types::from_btf(blob(RECORDS, &[])).unwrap();
@@ -101,6 +139,7 @@ fn types_that_contain_themselves_end_the_search() {
     assert!(task.member("flags").is_none());
     assert!(task.require("comm").unwrap().size().is_err());
     assert!(task.require("next").unwrap().size().is_err());
+    assert!(explore(&types).is_some());
 }
 
 proptest! {
@@ -115,7 +154,15 @@ proptest! {
         let len = bytes.len();
         if let Ok(types) = Types::from_btf(bytes) {
             prop_assert!(types.count() <= len / 12);
-            let _ = question(&types);
+            let _ = (question(&types), explore(&types));
+        }
+    }
+
+    #[test]
+    fn any_spelling_is_a_type_or_none(spelling in r"(struct |const |task|void|[ *\[\]0-9é]){0,8}") {
+        let types = Types::from_btf(blob(RECORDS, &[])).unwrap();
+        if let Some(found) = types.lookup(&spelling) {
+            prop_assert_eq!(types.lookup(str::from_utf8(&types.spell(found)).unwrap()), Some(found));
         }
     }
 }

@@ -11,6 +11,7 @@ pub(super) struct Addresses {
     pub offsets: Buffer,
     encoding: Encoding,
     count: usize,
+    table: VirtAddr,
 }
 
 #[derive(Clone, Copy)]
@@ -67,11 +68,23 @@ impl Addresses {
             let mut offsets =
                 Buffer::new(if let Encoding::Wide = encoding { 8 * count } else { 4 * count });
             read(table, &mut offsets);
-            let found = Self { offsets, encoding, count };
+            let found = Self { offsets, encoding, count, table };
             let surrounds_table = found.get(0) < count_address
                 && found.get(count - 1).0.abs_diff(count_address.0) < MAX_IMAGE;
             (surrounds_table && found.is_sorted()).then_some(found)
         })
+    }
+
+    pub fn tables(&self, word: u64) -> Vec<(&'static str, VirtAddr)> {
+        let (offsets, base) =
+            (("kallsyms_offsets", self.table), align_up(self.table + 4 * self.count as u64, word));
+        match self.encoding {
+            Encoding::Wide | Encoding::Relative { base: VirtAddr(0) } => {
+                vec![("kallsyms_addresses", self.table)]
+            }
+            Encoding::FromSlot { .. } => vec![offsets],
+            _ => vec![offsets, ("kallsyms_relative_base", base)],
+        }
     }
 
     /// In a plain loop, the compiler asks for the encoding once.

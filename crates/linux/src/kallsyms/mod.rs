@@ -230,6 +230,12 @@ impl Symbols {
         self.iter().chain(self.added.symbols.iter().cloned())
     }
 
+    /// The parts of its own table, which do not name themselves. `word` is the size of its pointers.
+    pub fn tables(&self, word: u64) -> impl Iterator<Item = Symbol> {
+        let all = self.names.tables().into_iter().chain(self.addresses.tables(word));
+        all.map(|(name, address)| Symbol { address, kind: b'R', name: name.into() })
+    }
+
     fn get(&self, index: usize) -> Symbol {
         let text = self.names.expand(index);
         let (&kind, name) = text.split_first().unwrap_or((&b'?', &[]));

@@ -2,7 +2,7 @@
 
 use exoscope_memory::{Buffer, VirtAddr};
 
-use super::tokens::Tokens;
+use super::tokens::{INDEX_BYTES, Tokens};
 use super::{Reader, align_up, read_array};
 
 /// A marker gives the offset of every 256th name.
@@ -22,6 +22,8 @@ const SEARCH_STEP: usize = 64 << 10;
 pub(super) struct Names {
     /// Where `kallsyms_num_syms` is.
     pub count_address: VirtAddr,
+    /// The same of `kallsyms_names` and `kallsyms_markers`.
+    places: [VirtAddr; 2],
     tokens: Tokens,
     pub bytes: Buffer,
     markers: Vec<usize>,
@@ -81,10 +83,30 @@ impl Names {
             guesses
         });
         let likely = guesses.take(MAX_PROBES).filter(|guess| guess.markers_fit(read));
-        let (count_address, (bytes, markers, fingerprints)) = likely
+        let (
+            Guess { count_address, names, markers: markers_address, .. },
+            (bytes, markers, fingerprints),
+        ) = likely
             .take(MAX_DECODINGS)
-            .find_map(|guess| Some((guess.count_address, guess.decode(read, &tokens)?)))?;
-        Some(Self { count_address, tokens, bytes, markers, fingerprints })
+            .find_map(|guess| guess.decode(read, &tokens).map(|decoded| (guess, decoded)))?;
+        Some(Self {
+            count_address,
+            places: [names, markers_address],
+            tokens,
+            bytes,
+            markers,
+            fingerprints,
+        })
+    }
+
+    pub fn tables(&self) -> [(&'static str, VirtAddr); 5] {
+        [
+            ("kallsyms_num_syms", self.count_address),
+            ("kallsyms_names", self.places[0]),
+            ("kallsyms_markers", self.places[1]),
+            ("kallsyms_token_table", self.tokens.place.start),
+            ("kallsyms_token_index", self.tokens.place.end - INDEX_BYTES as u64),
+        ]
     }
 
     pub fn len(&self) -> usize {

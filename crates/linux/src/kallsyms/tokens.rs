@@ -13,7 +13,7 @@ const DIGITS: &[u8] = b"0\x001\x002\x003\x004\x005\x006\x007\x008\x009\x00";
 const SEARCH_STEP: usize = 64 << 10;
 /// A real table has about a kilobyte.
 const MAX_TABLE: usize = 4096;
-const INDEX_BYTES: usize = 2 * 256;
+pub(super) const INDEX_BYTES: usize = 2 * 256;
 /// Other tables of digits occur a few times in a kernel.
 const MAX_HITS_PER_STEP: usize = 16;
 

@@ -9,7 +9,7 @@ use crate::explore::INTEGER_NAMES;
 use crate::layout::{MAX_DEPTH, MAX_NAME};
 use crate::{Form, TypeRef, Types};
 
-/// A distribution's kernel gives some 25 MiB.
+/// A distribution's kernel gives some 16 MiB.
 pub const MAX_TABLE_BYTES: usize = 256 << 20;
 
 /// One symbol of a table.
@@ -81,7 +81,7 @@ impl Table<'_> {
         plain_name(self.types.btf.name(offset, MAX_NAME))
     }
 
-    /// Of several types with one name, the first keeps it. One with no name takes its typedefs'.
+    /// Of several types with one name, the first keeps it. A typedef is one more name, or the only one.
     fn name_all(&mut self) -> [Entries; 3] {
         let btf = &self.types.btf;
         let section = |record: Record<'_>| match record.kind {
@@ -96,7 +96,7 @@ impl Table<'_> {
             .filter(|(_, record)| record.kind == kind::TYPEDEF)
             .filter_map(|(id, alias)| {
                 let (id, mut record) =
-                    self.types.strip_to_id(id).filter(|(_, record)| record.name == 0)?;
+                    self.types.strip_to_id(id).filter(|(_, record)| section(*record) != Some(0))?;
                 record.name = alias.name;
                 Some((id, record))
             });

@@ -116,8 +116,12 @@ fn the_eleven_plugins_agree_with_the_guest(kernel: Kernel) -> Result {
         }),
         ("kmsg", &|| {
             // Volatility leaves out the newest record.
-guest.run("echo from-the-test >/dev/kmsg; echo last >/dev/kmsg")?;
-            expect("kmsg", &["line"], "dmesg | tail -n 2 | head -n 1 | cut -d ']' -f 2- | cut -c 2-")
+            guest.run("echo from-the-test >/dev/kmsg; echo last >/dev/kmsg")?;
+            expect(
+                "kmsg",
+                &["line"],
+                "dmesg | tail -n 2 | head -n 1 | cut -d ']' -f 2- | cut -c 2-",
+            )
         }),
         ("malfind", &|| {
             let code = start(guest, "marks jit")?;
