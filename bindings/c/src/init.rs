@@ -8,6 +8,7 @@ use std::{env, fs};
 use exoscope::internal::bare;
 use exoscope::{Architecture, ErrorKind, Guest, OpenOptions, Profile, Vm};
 
+use crate::events::Events;
 use crate::failure::{Failure, Outcome, Status, guard, status};
 use crate::handles::Handle;
 use crate::instance::Instance;
@@ -252,5 +253,12 @@ extern "C" fn vmi_get_access_mode(
 
 #[unsafe(no_mangle)]
 extern "C" fn vmi_destroy(vmi: Handle) -> Status {
-    status(guard(|| vmi.take()?.close()))
+    status(guard(|| {
+        if vmi.with(|instance| Ok(instance.events.as_ref().is_some_and(Events::is_in_callback)))? {
+            return Err(Failure::loud(
+                "an instance cannot be destroyed while one of its callbacks runs",
+            ));
+        }
+        vmi.take()?.close()
+    }))
 }

@@ -60,6 +60,17 @@ static event_response_t skip(vmi_instance_t own, vmi_event_t *event)
 	return VMI_EVENT_RESPONSE_SET_REGISTERS;
 }
 
+/* It lifts the breakpoint, and has the event come back two steps later. */
+static event_response_t postpone(vmi_instance_t own, vmi_event_t *event)
+{
+	if (!is_ours(event))
+		return VMI_EVENT_RESPONSE_NONE;
+	OK(vmi_write_8_va(own, function, 0, original.data));
+	OK(vmi_step_event(own, event, event->vcpu_id, 2, NULL));
+	OK(vmi_clear_event(own, event, NULL));
+	return VMI_EVENT_RESPONSE_NONE;
+}
+
 static void breakpoints(void)
 {
 	vmi_event_t event = {0}, second = {0};
@@ -85,6 +96,12 @@ static void breakpoints(void)
 	OK(vmi_write_va(vmi, function, 0, 5, original.data, NULL));
 	serve("calls count 10");
 	CHECK(seen[0] == 11 && vmi_clear_event(vmi, &second, NULL) == VMI_SUCCESS);
+
+	SETUP_INTERRUPT_EVENT(&event, postpone);
+	OK(vmi_register_event(vmi, &event) | vmi_write_8_va(vmi, function, 0, &(uint8_t){0xcc}));
+	serve("calls count 1");
+	FAILS(vmi_register_event(vmi, &second), "already");
+	OK(vmi_clear_event(vmi, &event, NULL));
 }
 
 static void note_free(vmi_event_t *event, status_t status)
@@ -102,6 +119,8 @@ static event_response_t step(vmi_instance_t own, vmi_event_t *event)
 	last = event->ss_event.gla;
 	if (++steps_made == 200) {
 		OK(vmi_clear_event(own, event, note_free));
+		FAILS(vmi_clear_event(own, event, note_free), "not registered");
+		FAILS(vmi_destroy(own), "callbacks");
 		CHECK(moves > 20 && frees == 0);
 	}
 	return VMI_EVENT_RESPONSE_NONE;

@@ -45,11 +45,11 @@ pub fn run<T: Send>(
 }
 
 /// Something that can be closed. Nobody waits for it with the GIL, and so its drop does not either.
-pub struct Handle<T: Send>(Mutex<Option<T>>, &'static str);
+pub struct Handle<T: Send>(Mutex<Option<T>>, &'static str, u32);
 
 impl<T: Send> Handle<T> {
     pub fn new(inner: T, noun: &'static str) -> Self {
-        Self(Mutex::new(Some(inner)), noun)
+        Self(Mutex::new(Some(inner)), noun, std::process::id())
     }
 
     pub fn with<R: Send>(
@@ -63,12 +63,20 @@ impl<T: Send> Handle<T> {
         outcome.ok_or_else(|| PyValueError::new_err(format!("the {} is closed", self.1)))
     }
 
+    /// A child of a fork lacks the threads that closing would wait for.
+    fn is_inherited(&self) -> bool {
+        self.2 != std::process::id()
+    }
+
     /// It does nothing the second time.
     pub fn close(
         &self,
         py: Python<'_>,
         finish: impl FnOnce(T) -> exoscope::Result<()> + Send,
     ) -> PyResult<()> {
+        if self.is_inherited() {
+            return Ok(());
+        }
         run(py, || {
             let inner = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
             inner.map_or(Ok(()), finish)
@@ -78,8 +86,10 @@ impl<T: Send> Handle<T> {
 
 impl<T: Send> Drop for Handle<T> {
     fn drop(&mut self) {
-        if let Some(inner) = self.0.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
-            Python::try_attach(|py| py.detach(|| drop(inner)));
+        match self.0.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
+            Some(inner) if self.is_inherited() => std::mem::forget(inner),
+            Some(inner) => _ = Python::try_attach(|py| py.detach(|| drop(inner))),
+            None => {}
         }
     }
 }

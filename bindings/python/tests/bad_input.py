@@ -42,6 +42,8 @@ for kind, cause, call in [
     (IndexError, "no element 16", lambda: task.signal.rlim[16]),
     (TypeError, "no array", lambda: list(task)),
     (TypeError, "no list's head", lambda: task.walk_("task_struct", "tasks")),
+    (TypeError, "no list's link", lambda: task.tasks.walk_("task_struct", "pid")),
+    (AttributeError, "no_such", lambda: task.tasks.walk_("task_struct", "no_such")),
     (ValueError, "there is no check", lambda: guest.check(only="no-such")),
     (ValueError, "interval", lambda: guest.watch(interval=float("nan"))),
     (ValueError, "severity", lambda: exoscope.check(severity="dire")),
@@ -58,7 +60,10 @@ assert guest.variable("init_task").pid == 0 and guest.processes()[0].pid == 1
 
 watch = guest.watch()
 next(watch)
+hook = guest.hook("__x64_sys_getpriority", print)
 order("kill")
+with raises(exoscope.Gone):
+    hook.wait()
 assert list(watch)[-1].kind == "detached"
 deadline = time.monotonic() + 30
 with raises(ConnectionError, "exited"):

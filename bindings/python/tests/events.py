@@ -1,5 +1,7 @@
 """Checks, watches and hooks."""
 
+import contextlib
+import os
 import signal
 import threading
 import time
@@ -8,6 +10,7 @@ import warnings
 import exoscope
 from harness import TARGET, ask, order, raises, symbol
 
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
 guest = exoscope.open(TARGET)
 
 
@@ -86,20 +89,29 @@ def hooks():
     seen, paths = [], []
 
     def count(hit):
-        seen.append((hit.name, guest.symbol_at(hit.address).name, guest.object("pt_regs", hit.arguments[0]).si))
+        seen.append(
+            (hit.name, guest.symbol_at(hit.address).name, guest.object("pt_regs", hit.arguments[0]).si)
+        )
 
     def note(hit):
         paths.append(hit.read_text(guest.object("pt_regs", hit.arguments[0]).di))
 
     with guest.hook("__x64_sys_getpriority", count), guest.hook(symbol("__x64_sys_chdir"), note):
         ask("calls count 50; cd /proc; cd /")
-    assert sorted(seen) == [("calls", "__x64_sys_getpriority", 1_000_000 + index) for index in range(50)], seen
+    assert sorted(seen) == [("calls", "__x64_sys_getpriority", 1_000_000 + index) for index in range(50)], (
+        seen
+    )
     assert paths == ["/proc", "/"]
     ask("calls count 5")
     assert len(seen) == 50
 
     hook = guest.hook("__x64_sys_getpriority", lambda hit: 1 / 0)
     ask("calls count 5")
+    if (child := os.fork()) == 0:
+        with contextlib.suppress(ZeroDivisionError):
+            guest.close()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
     with raises(ZeroDivisionError):
         hook.wait()
     with raises(KeyError, "no_such_function"):

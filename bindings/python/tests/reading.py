@@ -90,7 +90,7 @@ def structures():
     assert [module.name for module in modules] == [
         line.split()[0] for line in ask("cat /proc/modules").splitlines()
     ]
-    assert guest.variable("saved_command_line") == ask("cat /proc/cmdline")
+    assert guest.variable("saved_command_line").rstrip() == ask("cat /proc/cmdline")
     assert guest.variable("sysctl_max_map_count", "int") == int(ask("cat /proc/sys/vm/max_map_count"))
     assert [queue.cpu for queue in guest.per_cpu("runqueues")] == list(range(int(ask("nproc"))))
 
@@ -109,6 +109,34 @@ def pauses():
         assert guest.registers()[0]["cr0"] >> 31 & 1 and guest.registers() == guest.registers()
     assert order("status") == "running"
 
+    first, second = guest.paused(), guest.paused()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    if os.fork() == 0:
+        second.__exit__(None, None, None), guest.close(), os._exit(0)
+    os.wait()
+    assert order("status") == "paused"
+    second.__exit__(None, None, None)
+    assert order("status") == "running"
 
-for test in (listings, hostile_text, memory_and_symbols, structures, pauses):
+
+def a_pause_ends_with_its_owner_whatever_its_children_do():
+    gate, opener = os.pipe()
+    if (owner := os.fork()) == 0:
+        with guest.paused():
+            if os.fork() == 0:
+                os.close(opener), os.read(gate, 1)
+            os._exit(0)
+    os.waitpid(owner, 0)
+    assert ask("echo runs") == "runs"
+    os.close(opener)
+
+
+for test in (
+    listings,
+    hostile_text,
+    memory_and_symbols,
+    structures,
+    pauses,
+    a_pause_ends_with_its_owner_whatever_its_children_do,
+):
     test()

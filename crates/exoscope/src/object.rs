@@ -104,7 +104,7 @@ impl Guest {
     /// How far into a type the member at a path lies, in bytes.
     pub fn offset_of(&mut self, type_name: &str, path: &str) -> Result<u64> {
         let start = self.object(type_name, 0)?;
-        Ok(path.split('.').try_fold(start, |object, name| self.own_member(object, name))?.address)
+        Ok(self.inner_member(start, path)?.address)
     }
 
     /// What a pointer points at, even if it is null.
@@ -144,7 +144,12 @@ impl Guest {
     /// The structures on the list that starts at a `list_head` or an `hlist_head`, in which they are
     /// linked by the member at `link`. A list that loops or is broken gives a warning.
     pub fn list(&mut self, head: Object, type_name: &str, link: &str) -> Result<Listing<Object>> {
-        let (entry, link) = (self.object(type_name, 0)?, self.offset_of(type_name, link)?);
+        let entry = self.object(type_name, 0)?;
+        let link = self.inner_member(entry, link)?;
+        if self.kernel.types().field(link.of_type, "next").is_none() {
+            return Err(self.is_no(link, "list's link"));
+        }
+        let link = link.address;
         self.form(head)?;
         let has = |name| self.kernel.types().field(head.of_type, name).is_some();
         let is_hashed = has("first");
@@ -223,6 +228,11 @@ impl Guest {
     /// The names of the members of a structure or union, with those of its anonymous parts.
     pub fn member_names(&mut self, object: Object) -> Result<Vec<GuestText>> {
         Ok(self.types_of(object)?.field_names(object.of_type).into_iter().map(Into::into).collect())
+    }
+
+    /// The member at a path that leads through no pointer.
+    fn inner_member(&mut self, object: Object, path: &str) -> Result<Object> {
+        path.split('.').try_fold(object, |object, name| self.own_member(object, name))
     }
 
     fn own_member(&mut self, object: Object, name: &str) -> Result<Object> {

@@ -18,8 +18,8 @@ pub struct Pause {
 }
 
 impl Guest {
-    /// Stops the guest, so that many reads agree with each other. An image, or a guest that somebody
-    /// else has paused, is left as it is. This forks a child process, which does the resuming.
+    /// Stops the guest, so that many reads agree with each other. An image, or a guest that is
+    /// paused already, is left as it is, so pauses do not nest. This forks a child process, which does the resuming.
     pub fn pause(&mut self) -> Result<Pause> {
         self.refresh()?;
         self.opened.find_writer();

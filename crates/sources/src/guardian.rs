@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
-use std::{mem, ptr, thread};
+use std::{mem, process, ptr, thread};
 
 use exoscope_memory::{Paused, Refusal};
 use procfs::process::Process;
@@ -21,6 +21,8 @@ pub(crate) struct Guardian<F: Fn() -> bool> {
     child: Option<(libc::pid_t, UnixStream)>,
     resume: F,
     hint: &'static str,
+    /// A program that forks has a copy of this in each child, which must end nothing.
+    owner: u32,
 }
 
 impl<F: Fn() -> bool> Guardian<F> {
@@ -37,7 +39,7 @@ impl<F: Fn() -> bool> Guardian<F> {
     ) -> Result<Self, Refusal> {
         // SAFETY: the caller vouches for it.
         let child = unsafe { fork(|| Some(&resume), kept.as_slice()) }?;
-        Ok(Self { child: Some(child), resume, hint })
+        Ok(Self { child: Some(child), resume, hint, owner: process::id() })
     }
 
     /// The same, where the child needs things of its own. `prepare` gets them, and returns what the
@@ -54,7 +56,8 @@ impl<F: Fn() -> bool> Guardian<F> {
         hint: &'static str,
     ) -> Result<Self, Refusal> {
         // SAFETY: the caller vouches for it.
-        Ok(Self { child: Some(unsafe { fork(prepare, kept) }?), resume, hint })
+        let child = unsafe { fork(prepare, kept) }?;
+        Ok(Self { child: Some(child), resume, hint, owner: process::id() })
     }
 
     /// Ends the child with nothing resumed, since the guest was not paused after all.
@@ -67,7 +70,10 @@ impl<F: Fn() -> bool> Guardian<F> {
     }
 
     fn end(&mut self) -> Result<(), &'static str> {
-        let Some((pid, mut socket)) = self.child.take() else { return Ok(()) };
+        let Some((pid, mut socket)) = self.child.take().filter(|_| self.owner == process::id())
+        else {
+            return Ok(());
+        };
         let _ = socket.shutdown(Shutdown::Write);
         let _ = socket.set_read_timeout(Some(PATIENCE));
         let mut answer = [0];
@@ -116,8 +122,17 @@ unsafe fn fork<G: FnOnce() -> bool>(
             let _ = catch_unwind(AssertUnwindSafe(|| {
                 let Some(resume) = prepare() else { return };
                 let mut byte = 0_u8;
+                // Other children of the parent's may keep its end of the socket open.
+                let parent = libc::syscall(libc::SYS_pidfd_open, libc::getppid(), 0) as RawFd;
+                let mut both = [socket, parent].map(|fd| libc::pollfd {
+                    fd,
+                    events: libc::POLLIN,
+                    revents: 0,
+                });
                 libc::write(socket, (&raw const byte).cast(), 1);
-                libc::read(socket, (&raw mut byte).cast(), 1);
+                while libc::poll(both.as_mut_ptr(), 2, -1) < 0
+                    && *libc::__errno_location() == libc::EINTR
+                {}
                 byte = resume().into();
                 libc::write(socket, (&raw const byte).cast(), 1);
             }));

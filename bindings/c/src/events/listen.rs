@@ -23,10 +23,12 @@ const CHANGES: u32 = EMULATE_WITHOUT_WRITES | READ_DATA | SET_REGISTERS | INSTRU
 
 /// Events that never cease must not keep the program from its own loop.
 const LONGEST_BATCH: Duration = Duration::from_millis(20);
+/// A wait holds the instance, and gives other threads a turn this often.
+const LONGEST_HOLD: Duration = Duration::from_millis(10);
 
 impl Instance {
     fn wait(&mut self, limit: Duration) -> Outcome<Option<Stopped>> {
-        if self.events()?.0.to_free.is_some() {
+        if self.events()?.0.is_in_callback() {
             return Err(Failure::loud("a callback cannot listen for events"));
         }
         // This fails once the guest is gone.
@@ -195,6 +197,19 @@ fn call_back(vmi: Handle, stopped: &Stopped, reply: &mut Reply) -> Outcome {
     Ok(())
 }
 
+fn wait(vmi: Handle, limit: Duration) -> Outcome<Option<Stopped>> {
+    let deadline = Instant::now() + limit;
+    loop {
+        let start = Instant::now();
+        let part = deadline.saturating_duration_since(start).min(LONGEST_HOLD);
+        let stopped = vmi.with_while_waiting(|instance| instance.wait(part))?;
+        // A part that ends early has been cut short by a signal.
+        if stopped.is_some() || part < LONGEST_HOLD || start.elapsed() < part {
+            return Ok(stopped);
+        }
+    }
+}
+
 /// Whatever goes wrong, the vCPU is answered.
 fn serve(vmi: Handle, stopped: &Stopped) -> Outcome {
     let mut reply = Reply { fate: Fate::Reinject, toggles_steps: false };
@@ -211,9 +226,7 @@ fn serve(vmi: Handle, stopped: &Stopped) -> Outcome {
 #[unsafe(no_mangle)]
 extern "C" fn vmi_events_listen(vmi: Handle, milliseconds: u32) -> Status {
     status(guard(|| {
-        let Some(first) =
-            vmi.with(|instance| instance.wait(Duration::from_millis(milliseconds.into())))?
-        else {
+        let Some(first) = wait(vmi, Duration::from_millis(milliseconds.into()))? else {
             return Ok(());
         };
         let start = Instant::now();

@@ -54,6 +54,10 @@ impl Events {
         }
     }
 
+    pub fn is_in_callback(&self) -> bool {
+        self.to_free.is_some()
+    }
+
     /// What a frame has been translated as.
     pub fn role_of_page(&self, frame: u64) -> Option<Role> {
         self.roles.get(&frame).copied()

@@ -97,11 +97,15 @@ impl Events {
         Ok(())
     }
 
-    fn clear(&mut self, control: &mut Control, event: Event) -> Outcome {
+    fn clear(&mut self, control: &mut Control, event: Event, is_freed: bool) -> Outcome {
         let count = |events: &Self| events.generic.len() + events.postponed.len();
         let before = count(self);
         self.generic.retain(|other| *other != event);
-        let postponed = Vec::from_iter(self.postponed.extract_if(.., |other| other.event == event));
+        // A callback may postpone its event and then clear it, as well as the other way round.
+        let is_for_good = is_freed || self.to_free.is_none();
+        let postponed = Vec::from_iter(
+            self.postponed.extract_if(.., |other| is_for_good && other.event == event),
+        );
         postponed.iter().try_for_each(|other| self.end_own_steps(control, other.vcpu))?;
         let vcpus = Vec::from_iter(
             self.steps.iter().filter(|entry| *entry.1 == event).map(|entry| *entry.0),
@@ -136,13 +140,6 @@ impl Events {
         }
         Ok(())
     }
-
-    /// Returns the routine, unless a callback runs, whose event may still be in use.
-    fn free_later(&mut self, event: Event, free: Option<Free>) -> Option<Free> {
-        let Some(later) = &mut self.to_free else { return free };
-        later.extend(free.map(|free| (event, free)));
-        None
-    }
 }
 
 fn with_events(vmi: Handle, job: impl FnOnce(&mut Events, &mut Control) -> Outcome) -> Status {
@@ -163,7 +160,13 @@ fn give_up(
 ) -> Status {
     let status = with_events(vmi, |events, control| {
         let event = Event::new(record)?;
-        job(events, control, event).map(|()| free = events.free_later(event, free))
+        let outcome = job(events, control, event);
+        // The event of a callback is in use until that returns.
+        if let Some(later) = &mut events.to_free {
+            let is_new = outcome.is_ok() && later.iter().all(|other| other.0 != event);
+            later.extend(free.take().filter(|_| is_new).map(|free| (event, free)));
+        }
+        outcome
     });
     free.filter(|_| !record.is_null()).into_iter().for_each(|free| free(record, status));
     status
@@ -181,7 +184,9 @@ extern "C" fn vmi_register_event(vmi: Handle, record: *mut Record) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn vmi_clear_event(vmi: Handle, record: *mut Record, free: Option<Free>) -> Status {
-    give_up(vmi, record, free, Events::clear)
+    give_up(vmi, record, free, |events, control, event| {
+        events.clear(control, event, free.is_some())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import operator
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, SupportsIndex
 
@@ -73,6 +74,9 @@ class Guest:
         self._native = _native.Guest(os.fspath(target), profile)
         self._profile = profile
         self._hooks = Hooks(self._native)
+        # The same one, once for each `with` that is under way.
+        self._pauses: list[_native.Pause] = []
+        self._pause_lock = threading.Lock()
 
     @property
     def name(self) -> Text:
@@ -189,13 +193,17 @@ class Guest:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Holds the guest still within a `with`. It runs again even if this process is killed."""
-        pause = self._native.pause()
+        """Holds the guest still within a `with`, or several. It runs again even if this process is killed."""
+        with self._pause_lock:
+            self._pauses.append(self._pauses[0] if self._pauses else self._native.pause())
         try:
             yield
             self._native.settle()
         finally:
-            pause.resume()
+            with self._pause_lock:
+                pause = self._pauses.pop()
+                if not self._pauses:
+                    pause.resume()
 
     def check(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import math
 import threading
 import time
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from . import _native
+from .errors import Gone, Refused
 from .text import Text
 
 if TYPE_CHECKING:
@@ -76,15 +78,26 @@ class Hooks:
                 return
             native, self._native = self._native, None
             atexit.unregister(self.close)
-        native.close()
+        try:
+            native.close()
+        except Refused:
+            self._raise_if_gone()
+            raise
+
+    def _raise_if_gone(self) -> None:
+        """QEMU closes its stub a moment before it is gone."""
+        for _ in range(10):
+            time.sleep(BETWEEN_LOOKS)
+            try:
+                self._guest.symbol("_stext")
+            except Gone as gone:
+                raise gone from None
 
     def close(self) -> None:
         """Closes every hook, even if closing one raises."""
-        if self._all:
-            try:
-                next(iter(self._all)).close()
-            finally:
-                self.close()
+        with contextlib.ExitStack() as stack:
+            for hook in list(self._all):
+                stack.callback(hook.close)
 
 
 class Hook:

@@ -67,7 +67,12 @@ class Object:
 
     def walk_(self, type: str, link: str) -> list[Object]:
         """The structures on this `list_head` or `hlist_head`, which they join by the member `link`."""
-        return [Object(place) for place in self._place.walk(type, link)]
+        try:
+            return [Object(place) for place in self._place.walk(type, link)]
+        except NotFound as error:
+            raise (
+                NoMember(error.args[0], error.hint) if " has no member " in error.args[0] else error
+            ) from None
 
     def __getattr__(self, name: str) -> Any:
         # Python and its tools probe for these.

@@ -152,6 +152,14 @@ fn the_eleven_plugins_agree_with_the_guest(kernel: Kernel) -> Result {
             memory.undo(edit)
         }),
         ("bad input", &|| {
+            guest.run(r#"workload idle 1 "$(printf 'a\033[31m')""#)?;
+            let table = vol(
+                guest,
+                "exoscope-vol",
+                &format!("--renderer quick --guest {} linux.pslist", guest.name()),
+            )
+            .stdout;
+            assert!(table.contains(r"a\x1b[31m") && !table.contains('\x1b'), "{table}");
             let outcome = vol(guest, "exoscope-vol", "--guest no-such-guest linux.pslist");
             assert!(
                 outcome.status == Some(1) && outcome.stderr.contains("no such running guest"),
