@@ -1,6 +1,10 @@
 /* Breakpoints, single steps and accesses to pages. Its second argument is how many calls are counted. */
 #include "harness.h"
 
+#include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
+
 /* `calls count` asks for the priorities of the processes from this one on. */
 #define FIRST 1000000
 /* Where `struct pt_regs` has the second argument. */
@@ -174,6 +178,40 @@ static void pages(void)
 	}
 }
 
+static _Atomic unsigned listens, refusals;
+
+static void read_in_handler(int number)
+{
+	(void)number;
+	refusals += vmi_read_8_va(vmi, function, 0, &(uint8_t){0}) == VMI_FAILURE;
+}
+
+static void *disturb(void *listener)
+{
+	/* Each read would otherwise wait for a whole listen. */
+	for (int turn = 0; turn < 40; turn++, usleep(1000))
+		OK(vmi_read_8_va(vmi, function, 0, &(uint8_t){0}));
+	CHECK(listens < 20);
+	/* Half way through a turn of the listener's, it is asleep. */
+	for (; !refusals; usleep(5000)) {
+		OK(vmi_read_8_va(vmi, function, 0, &(uint8_t){0}));
+		usleep(5000);
+		pthread_kill(*(pthread_t *)listener, SIGUSR1);
+	}
+	return NULL;
+}
+
+static void threads_and_signals(void)
+{
+	pthread_t listener = pthread_self(), other;
+
+	signal(SIGUSR1, read_in_handler);
+	CHECK(!pthread_create(&other, NULL, disturb, &listener));
+	for (; !refusals; listens++)
+		OK(vmi_events_listen(vmi, 1000));
+	CHECK(!pthread_join(other, NULL) && strstr(vmi_exoscope_last_error(), "handler"));
+}
+
 int main(int argc, char **argv)
 {
 	vmi_event_t event = {0};
@@ -188,6 +226,7 @@ int main(int argc, char **argv)
 	breakpoints();
 	steps();
 	pages();
+	threads_and_signals();
 
 	SETUP_REG_EVENT(&event, CR3, VMI_REGACCESS_W, 0, skip);
 	FAILS(vmi_register_event(vmi, &event), "are supported");

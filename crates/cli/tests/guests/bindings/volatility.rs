@@ -6,7 +6,7 @@ use std::process::Command;
 
 use exoscope_lab::bindings::source;
 use exoscope_lab::{Guest, Kernel, Machine, ModuleTable};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::python::BIN;
 use crate::oracle::populate;
@@ -207,6 +207,7 @@ fn the_manuals_table_of_plugins_holds() -> Result {
     let guest = boot(&Machine::new(Kernel::V6_1))?;
     guest.run("nc -l -p 7777 >/dev/null 2>&1 &")?;
     let (manual, mut count) = (fs::read_to_string(source("../docs/volatility.md"))?, 0);
+    let mut wrong = Vec::new();
     for cells in manual.lines().map(|line| Vec::from_iter(line.split('|').map(str::trim))) {
         let has_rows = match cells.get(1) {
             Some(&"gives rows") => true,
@@ -214,10 +215,15 @@ fn the_manuals_table_of_plugins_holds() -> Result {
             _ => continue,
         };
         for words in cells[2].split('`').skip(1).step_by(2) {
-            assert_eq!(json!([words, !plugin(&guest, words).is_empty()]), json!([words, has_rows]));
+            let outcome =
+                vol(&guest, "exoscope-vol", &format!("--guest {} linux.{words}", guest.name()));
+            let has_failed = outcome.status != Some(0) || outcome.stderr.contains("Traceback");
+            if has_failed || flat(&outcome).is_empty() == has_rows {
+                wrong.push(format!("{words}: {:.300} {}", outcome.stdout, outcome.stderr));
+            }
             count += 1;
         }
     }
-    assert!(count > 30);
+    assert!(count > 30 && wrong.is_empty(), "{}", wrong.join("\n"));
     Ok(())
 }
