@@ -13,6 +13,8 @@ fn processes_and_modules_are_reported_as_they_come_and_go() -> Result {
     let mut watching = Watching::attached(qmp(&guest))?;
     assert_eq!(watching.seen[0]["kernel"], guest.run("uname -r")?);
 
+    // Brief processes are promised only once the first sweep is over.
+    watching.sync(&guest)?;
     let pids = guest.run("workload brief 20 100")?;
     watching.sync(&guest)?;
     for pid in pids.lines().map(|pid| pid.parse::<u32>().unwrap()) {
@@ -55,6 +57,7 @@ fn processes_and_modules_are_reported_as_they_come_and_go() -> Result {
 fn a_pid_that_is_reused_between_two_sweeps_is_a_new_process() -> Result {
     let guest = Machine::new(Kernel::V6_12).boot()?;
     let mut watching = Watching::attached(guest.name())?;
+    watching.sync(&guest)?;
     let pids = guest.run("workload reuse 10 100")?;
     let pid: u32 = pids.lines().next().unwrap().parse()?;
     let uses = pids.lines().filter(|other| *other == pid.to_string()).count();
