@@ -207,6 +207,7 @@ fn the_manuals_table_of_plugins_holds() -> Result {
     let guest = boot(&Machine::new(Kernel::V6_1))?;
     guest.run("nc -l -p 7777 >/dev/null 2>&1 &")?;
     let (manual, mut count) = (fs::read_to_string(source("../docs/volatility.md"))?, 0);
+    let module = plugin(&guest, "lsmod")[0]["Offset"].to_string();
     let mut wrong = Vec::new();
     for cells in manual.lines().map(|line| Vec::from_iter(line.split('|').map(str::trim))) {
         let has_rows = match cells.get(1) {
@@ -215,6 +216,7 @@ fn the_manuals_table_of_plugins_holds() -> Result {
             _ => continue,
         };
         for words in cells[2].split('`').skip(1).step_by(2) {
+            let words = words.replace("MODULE", &module);
             let outcome =
                 vol(&guest, "exoscope-vol", &format!("--guest {} linux.{words}", guest.name()));
             let has_failed = outcome.status != Some(0) || outcome.stderr.contains("Traceback");
