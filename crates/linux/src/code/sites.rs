@@ -63,6 +63,10 @@ impl Table {
         let [Some(start), Some(end)] = bounds.map(|name| kernel.symbols.address(name)) else {
             return Ok(None);
         };
+        // Linux 5.10 has the bounds, and no type, where static calls are not inlined.
+        if start == end {
+            return Ok(None);
+        }
         let field = |prefix| kernel.integer(&format!("module.{prefix}{member}")).ok();
         Ok(Some(Self {
             in_kernel: start..end,

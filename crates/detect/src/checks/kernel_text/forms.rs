@@ -37,6 +37,8 @@ pub(super) fn form(kernel: &Kernel, at: VirtAddr, code: &[u8]) -> Option<(Form, 
         [0x0f, 0x1f, 0x44, 0, 0, ..] | [0x66, 0x66, 0x66, 0x66, 0x90, ..] => (Form::Nop, 5),
         [0x89, 0xf6, ..] if kernel.word() == 4 => (Form::Nop, 2),
         [0x3e, 0x8d, 0x74, 0x26, 0, ..] if kernel.word() == 4 => (Form::Nop, 5),
+        // Before Linux 5.13 an AMD processor got a no-op of its own.
+        [0x3e, 0x8d, 0x44, 0x20, 0, ..] if kernel.word() == 4 => (Form::Nop, 5),
         [0xeb, offset, ..] => (Form::Jump(at + 2 + i64::from(offset as i8) as u64), 2),
         // Before Linux 3.12 a jump label began as a jump to the next instruction.
         [0xe9, 0, 0, 0, 0, ..] if kernel.is_before((3, 12)) => (Form::Nop, 5),
