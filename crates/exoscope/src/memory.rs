@@ -52,12 +52,18 @@ impl Guest {
     /// ```
     #[inline(always)]
     pub fn read(&mut self, space: Space, address: u64, into: &mut [u8]) -> Result<()> {
+        if self.peek(space, address, into) {
+            return Ok(());
+        }
         self.copy(space, address, into)?.1.map_err(|error| self.bad_address(error))
     }
 
     /// Reads as far as the pages are in memory, and returns how many bytes that was.
     #[inline(always)]
     pub fn read_some(&mut self, space: Space, address: u64, into: &mut [u8]) -> Result<usize> {
+        if self.peek(space, address, into) {
+            return Ok(into.len());
+        }
         Ok(self.copy(space, address, into)?.0)
     }
 
@@ -113,8 +119,18 @@ impl Guest {
         ranges.into_iter().map(|range| range.start.0..range.end.0).collect()
     }
 
-    /// How many bytes were read, and why that is not all.
+    /// The short way to most of the kernel's data. If it fails, the long way says why.
     #[inline(always)]
+    fn peek(&self, space: Space, address: u64, into: &mut [u8]) -> bool {
+        let memory = self.kernel.memory(&self.opened.source);
+        space == Space::Kernel
+            && clock_gettime(ClockId::MonotonicCoarse) == self.recall.tick
+            && self.recall.regions.peek(memory, VirtAddr(address), into).is_some()
+            && memory.health().is_ok()
+    }
+
+    /// How many bytes were read, and why that is not all.
+    #[inline(never)]
     fn copy(
         &mut self,
         space: Space,

@@ -163,7 +163,24 @@ impl Window<'_> {
         self.copy_before(Self::EMPTY, into)
     }
 
-    /// The same, and has `next` fetched meanwhile. The processor does not look beyond a page.
+    /// The same, with one load for an integer, so that the guest cannot change it halfway.
+    #[inline(always)]
+    pub fn copy_value(self, into: &mut [u8]) -> Option<()> {
+        match into.len() {
+            1 => into[0] = self.load(0)?,
+            2 => into.copy_from_slice(&self.load::<u16>(0)?.to_le_bytes()),
+            4 => into.copy_from_slice(&self.load::<u32>(0)?.to_le_bytes()),
+            8 => into.copy_from_slice(&self.load::<u64>(0)?.to_le_bytes()),
+            16 => {
+                let [low, high] = [self.load::<u64>(0)?, self.load(8)?].map(u128::from);
+                into.copy_from_slice(&(low | high << 64).to_le_bytes());
+            }
+            _ => return self.copy(into),
+        }
+        Some(())
+    }
+
+    /// As [`Self::copy`], and has `next` fetched meanwhile. The processor does not look beyond a page.
     #[inline]
     pub fn copy_before(self, next: Self, into: &mut [u8]) -> Option<()> {
         let done = self.copy_vectors(next, into);

@@ -30,6 +30,18 @@ impl Default for Regions {
     }
 }
 
+impl Regions {
+    /// Reads up to a page, if that is in a large page which is known and mapped.
+    #[inline(always)]
+    pub fn peek(&self, memory: &dyn PhysicalMemory, at: VirtAddr, into: &mut [u8]) -> Option<()> {
+        let (number, len) = (at.0 / REGION_SIZE, into.len() as u64);
+        let (_, region) = self.0[number as usize % SLOTS].filter(|known| known.0 == number)?;
+        let start = region.large_page().filter(|_| (1..=PAGE_SIZE).contains(&len))?;
+        let Access::Mapped(mapped) = memory.access() else { return None };
+        mapped.chunk(start)?.window(at.0, len)?.copy_value(into)
+    }
+}
+
 impl<'a> Glance<'a> {
     /// It should last no longer than one job.
     #[inline(always)]
@@ -45,9 +57,9 @@ impl<'a> Glance<'a> {
     /// Reads bytes.
     #[inline(always)]
     pub fn read(&self, at: PhysAddr, into: &mut [u8]) -> Result<(), ReadError> {
-        match self.window(at, into.len() as u64).and_then(|window| window.copy(into)) {
-            Some(()) => Ok(()),
-            None => self.memory.read(at, into),
+        match self.window(at, into.len() as u64) {
+            Some(window) if window.copy_value(into).is_some() => Ok(()),
+            _ => self.memory.read(at, into),
         }
     }
 

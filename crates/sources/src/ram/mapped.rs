@@ -1,6 +1,6 @@
 //! RAM in files: an image, or what a hypervisor shares.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -37,7 +37,17 @@ struct MappedRam {
     layout: Layout,
     /// For each region, the pages that are known to be backed.
     backed: Vec<Vec<Group>>,
+    /// Single reads come in runs, to the members of one structure.
+    last: Cell<Option<Located>>,
 }
+
+/// A chunk's start, its mapping and its backed pages.
+#[derive(Clone, Copy)]
+struct Located(PhysAddr, *const u8, *const PageSet);
+
+// SAFETY: both pointers lead into what its `MappedRam` owns, and it moves only with that.
+#[allow(unsafe_code)]
+unsafe impl Send for Located {}
 
 impl MappedRam {
     /// Each block of the layout is the file of that index. Regions beyond its end are left out.
@@ -45,7 +55,7 @@ impl MappedRam {
         let layout = layout.clipped(|block| files[block].len());
         let groups = |len: u64| vec![Group::new(); (len / CHUNK_SIZE) as usize / GROUP + 1];
         let backed = layout.regions().iter().map(|region| groups(region.len)).collect();
-        Self { files, layout, backed }
+        Self { files, layout, backed, last: Cell::new(None) }
     }
 
     /// The mapping and the backed pages of a chunk that lies wholly in one region.
@@ -105,10 +115,17 @@ impl PhysicalMemory for MappedRam {
 impl MappedMemory for MappedRam {
     #[allow(unsafe_code)]
     fn chunk(&self, start: PhysAddr) -> Option<Chunk<'_>> {
-        let (base, backed) = self.whole_chunk(start)?;
+        let locate = || {
+            let found = self.whole_chunk(start).map(|(base, backed)| Located(start, base, backed));
+            self.last.set(found);
+            found
+        };
+        let Located(_, base, backed) =
+            self.last.get().filter(|last| last.0 == start).or_else(locate)?;
         // SAFETY: the whole chunk lies in a region, which `new` kept within a mapping that lives as
-        // long as `self`. If the file shrinks, the mapping's guard makes it read as zeros.
-        Some(unsafe { Chunk::new(base, backed) })
+        // long as `self`. If the file shrinks, the mapping's guard makes it read as zeros. The page
+        // set is in a box of `self`'s that is never replaced.
+        Some(unsafe { Chunk::new(base, &*backed) })
     }
 }
 

@@ -39,12 +39,13 @@ pub(crate) type PatchNews = Box<dyn FnMut() -> Option<Originals> + Send>;
 struct Patches {
     news: RefCell<PatchNews>,
     originals: RefCell<Originals>,
-    asked_at: Cell<Duration>,
+    asked_at: Cell<i64>,
 }
 
-/// Each look asks, and in dom0 a finer clock may take a system call.
-fn coarse_time() -> Duration {
-    clock_gettime(ClockId::MonotonicCoarse).try_into().unwrap_or_default()
+/// In nanoseconds. Each look asks, and in dom0 a finer clock may take a system call.
+fn coarse_time() -> i64 {
+    let now = clock_gettime(ClockId::MonotonicCoarse);
+    now.tv_sec * 1_000_000_000 + now.tv_nsec
 }
 
 /// Has a live guest's memory read through its record.
@@ -134,7 +135,7 @@ impl PhysicalMemory for Unpatched<dyn PhysicalMemory> {
 
     fn access(&self) -> Access<'_> {
         let now = coarse_time();
-        if now - self.patches.asked_at.get() >= RECORD_HOLDS {
+        if now - self.patches.asked_at.get() >= RECORD_HOLDS.as_nanos() as i64 {
             self.patches.asked_at.set(now);
             self.patches.refresh();
         }
