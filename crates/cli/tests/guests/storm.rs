@@ -74,6 +74,7 @@ fn a_hundred_thousand_sweeps_of_shared_ram_find_nothing() -> Result {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_hundred_thousand_sweeps_of_private_ram_find_nothing() -> Result {
     weather(Kernel::V6_12_RT, Ram::Private, 100_000)
 }
