@@ -1,5 +1,6 @@
 //! Each mark is found, with its evidence, and nothing that only looks like one is.
 
+use anyhow::Context;
 use exoscope_lab::Shell;
 use serde_json::{Value, json};
 
@@ -163,8 +164,13 @@ impl Marks {
     /// Returns the findings of a cold check, which the watch has reported under the same ids.
     pub fn are_found(&self, exoscope: Exoscope<'_>, records: &mut Records) -> Result<Vec<Value>> {
         let findings = self.assert_in(&exoscope("check --json"));
-        while records.of_kind("finding").len() < self.count() {
-            records.next("finding")?;
+        // The watch may have met another process first, and name that one.
+        let ids = findings.iter().map(|cold| (json!({"id": cold["id"]}), &cold["summary"]));
+        for (fields, summary) in ids.chain([(self.watched.clone(), &self.watched["sign"])]) {
+            if !records.of_kind("finding").iter().any(|finding| has(finding, &fields)) {
+                let found = records.next_where("finding", |finding| has(finding, &fields));
+                found.with_context(|| format!("the watch has not found {summary}"))?;
+            }
         }
         for finding in records.of_kind("finding") {
             assert!(
