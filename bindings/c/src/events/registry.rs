@@ -102,7 +102,7 @@ impl Events {
         let before = count(self);
         self.generic.retain(|other| *other != event);
         // A callback may postpone its event and then clear it, as well as the other way round.
-        let is_for_good = is_freed || self.to_free.is_none();
+        let is_for_good = is_freed || !self.is_in_callback();
         let postponed = Vec::from_iter(
             self.postponed.extract_if(.., |other| is_for_good && other.event == event),
         );
