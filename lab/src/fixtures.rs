@@ -36,7 +36,11 @@ impl Kernel {
         let (release, headers) = (files.release()?, files.vmlinuz.parent().context("no folder")?);
         let name = cache::name_for(&format!("fixtures-{release}"), (BUILD, sources));
         let built = cache::folder(&name, |into| {
-            sources.iter().try_for_each(|(name, text)| fs::write(into.join(name), text))?;
+            for (name, text) in sources {
+                let path = into.join(name);
+                fs::create_dir_all(path.parent().context("no folder")?)?;
+                fs::write(path, text)?;
+            }
             output(script(BUILD).arg(headers).args(modules).current_dir(into)).map(drop)
         })?;
         Ok(built.join("fixtures"))

@@ -1,4 +1,4 @@
-# Builds ooh.ko for the running kernel, or for the one whose headers KERNEL names.
+# Builds ooh.ko and epml/epml.ko for the running kernel, or for the one whose headers KERNEL names.
 KERNEL ?= /lib/modules/$(shell uname -r)/build
 
 .PHONY: modules install clean

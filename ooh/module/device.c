@@ -2,7 +2,6 @@
 /* /dev/ooh, whose requests uapi.h describes. */
 #include "ooh.h"
 
-#include <linux/file.h>
 #include <linux/miscdevice.h>
 #include <linux/module.h>
 #include <linux/uaccess.h>
@@ -17,26 +16,6 @@ struct tracker {
 	struct ooh_spans found;
 };
 
-/* Those of /proc/PID/mem, which the kernel does not export. */
-static const struct file_operations *memory_operations;
-
-/* The memory that the file was opened on, with a reference to its users. */
-static struct mm_struct *memory_of(int descriptor)
-{
-	struct file *file = fget(descriptor);
-	struct mm_struct *mm = ERR_PTR(-EBADF);
-
-	if (!file)
-		return mm;
-	if (file->f_op == memory_operations && file->f_mode & FMODE_READ) {
-		mm = file->private_data;
-		if (!mm || !mmget_not_zero(mm))
-			mm = ERR_PTR(-ESRCH);
-	}
-	fput(file);
-	return mm;
-}
-
 static int track(struct tracker *tracker, const __s32 __user *argument)
 {
 	struct mm_struct *mm;
@@ -44,7 +23,7 @@ static int track(struct tracker *tracker, const __s32 __user *argument)
 
 	if (get_user(descriptor, argument))
 		return -EFAULT;
-	mm = memory_of(descriptor);
+	mm = ooh_memory_of(descriptor);
 	if (IS_ERR(mm))
 		return PTR_ERR(mm);
 	error = ooh_account_open(&tracker->account);
@@ -164,7 +143,6 @@ static struct miscdevice device = {
 
 static int __init ooh_init(void)
 {
-	struct file *memory;
 	int error;
 
 	/* A PV guest's page tables hold machine frames, and its log needs shadow paging. */
@@ -172,14 +150,7 @@ static int __init ooh_init(void)
 		pr_err("this is no PVH or HVM guest of Xen\n");
 		return -ENODEV;
 	}
-	memory = filp_open("/proc/self/mem", O_RDONLY, 0);
-	if (IS_ERR(memory)) {
-		pr_err("cannot open /proc/self/mem: is /proc mounted?\n");
-		return PTR_ERR(memory);
-	}
-	memory_operations = memory->f_op;
-	filp_close(memory, NULL);
-	error = ooh_channel_init();
+	error = ooh_memory_init() ?: ooh_channel_init();
 	if (error)
 		return error;
 	error = misc_register(&device);

@@ -8,8 +8,6 @@
 #include <linux/bitmap.h>
 #include <linux/cred.h>
 
-#define MOST_TRACKERS_OF_A_USER 64
-
 /* The protocol, which the service's `protocol.rs` describes. */
 #define PROTOCOL 1
 enum { ORDER_FETCH = 1, ORDER_STOP };

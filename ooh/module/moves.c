@@ -4,7 +4,7 @@
  * write, or the making or splitting of a huge page. A dirty frame can no longer be traced to it then,
  * so the address itself is reported.
  */
-#include "ooh.h"
+#include "common.h"
 
 #define MOST_MOVES 16384
 
@@ -14,6 +14,21 @@ static bool keeps_frames(const struct mmu_notifier_range *range)
 	       range->event == MMU_NOTIFY_PROTECTION_PAGE || range->event == MMU_NOTIFY_SOFT_DIRTY;
 }
 
+static void add_locked(struct ooh_moves *moves, u64 start, u64 end)
+{
+	if (moves->spans.count < moves->spans.room)
+		ooh_spans_add(&moves->spans, start, end);
+	else
+		moves->has_overflowed = true;
+}
+
+void ooh_moves_add(struct ooh_moves *moves, u64 start, u64 end)
+{
+	raw_spin_lock(&moves->lock);
+	add_locked(moves, start, end);
+	raw_spin_unlock(&moves->lock);
+}
+
 /* This may not sleep or allocate, since it is also called to free memory. */
 static int on_start(struct mmu_notifier *notifier, const struct mmu_notifier_range *range)
 {
@@ -21,13 +36,10 @@ static int on_start(struct mmu_notifier *notifier, const struct mmu_notifier_ran
 
 	if (keeps_frames(range))
 		return 0;
-	spin_lock(&moves->lock);
+	raw_spin_lock(&moves->lock);
 	moves->under_way++;
-	if (moves->spans.count < moves->spans.room)
-		ooh_spans_add(&moves->spans, range->start, range->end);
-	else
-		moves->has_overflowed = true;
-	spin_unlock(&moves->lock);
+	add_locked(moves, range->start, range->end);
+	raw_spin_unlock(&moves->lock);
 	return 0;
 }
 
@@ -37,12 +49,21 @@ static void on_end(struct mmu_notifier *notifier, const struct mmu_notifier_rang
 
 	if (keeps_frames(range))
 		return;
-	spin_lock(&moves->lock);
+	raw_spin_lock(&moves->lock);
 	moves->under_way -= moves->under_way > 0;
-	spin_unlock(&moves->lock);
+	raw_spin_unlock(&moves->lock);
+}
+
+static void on_memory_exit(struct mmu_notifier *notifier, struct mm_struct *mm)
+{
+	struct ooh_moves *moves = container_of(notifier, struct ooh_moves, notifier);
+
+	if (moves->on_exit)
+		moves->on_exit(moves);
 }
 
 static const struct mmu_notifier_ops move_ops = {
+	.release = on_memory_exit,
 	.invalidate_range_start = on_start,
 	.invalidate_range_end = on_end,
 };
@@ -53,7 +74,7 @@ int ooh_moves_open(struct ooh_moves *moves, struct mm_struct *mm)
 	int error;
 
 	*moves = (struct ooh_moves){ .notifier.ops = &move_ops };
-	spin_lock_init(&moves->lock);
+	raw_spin_lock_init(&moves->lock);
 	error = ooh_spans_reserve(&moves->spans, MOST_MOVES) ?: mmu_notifier_register(&moves->notifier, mm);
 	if (error)
 		kvfree(moves->spans.items);
@@ -73,7 +94,7 @@ int ooh_moves_take(struct ooh_moves *moves, struct ooh_spans *into)
 
 	if (error)
 		return error;
-	spin_lock(&moves->lock);
+	raw_spin_lock(&moves->lock);
 	memcpy(into->items + into->count, moves->spans.items, moves->spans.count * sizeof(*into->items));
 	into->count += moves->spans.count;
 	error = moves->has_overflowed ? -EOVERFLOW : 0;
@@ -82,6 +103,6 @@ int ooh_moves_take(struct ooh_moves *moves, struct ooh_spans *into)
 		moves->spans.count = 0;
 		moves->has_overflowed = false;
 	}
-	spin_unlock(&moves->lock);
+	raw_spin_unlock(&moves->lock);
 	return error;
 }

@@ -10,6 +10,7 @@
  * Where many frames are dirty, it is quicker to go through the page tables once.
  */
 #include "ooh.h"
+#include "tables.h"
 
 #include <linux/interval_tree.h>
 #include <linux/memory_hotplug.h>
@@ -37,15 +38,18 @@ static bool is_dirty(const struct search *search, unsigned long frame)
 }
 
 /* Part of a huge page, which is reported by small ones. */
-static void test_frames(struct search *search, unsigned long frame, unsigned long at, unsigned long end)
+static void test_frames(void *context, void *entry, unsigned long frame, unsigned long at, unsigned long end)
 {
+	struct search *search = context;
+
 	for (; at < end; at += PAGE_SIZE, frame++)
 		if (is_dirty(search, frame))
 			ooh_spans_add(search->found, at, at + PAGE_SIZE);
 }
 
-static void test_entries(struct search *search, pte_t *pte, unsigned long at, unsigned long end)
+static void test_entries(void *context, pte_t *pte, unsigned long at, unsigned long end)
 {
+	struct search *search = context;
 	unsigned long start = at;
 
 	for (; at < end; at += PAGE_SIZE, pte++) {
@@ -61,53 +65,6 @@ static void test_entries(struct search *search, pte_t *pte, unsigned long at, un
 		ooh_spans_add(search->found, start, end);
 }
 
-/* Without the locks, an entry looks empty while its rights are being changed. */
-static void test_table(struct search *search, pmd_t *pmd, unsigned long at, unsigned long end)
-{
-	spinlock_t *outer = pmd_lock(search->mm, pmd), *inner;
-
-	if (pmd_present(*pmd) && pmd_leaf(*pmd)) {
-		test_frames(search, pmd_pfn(*pmd) + pte_index(at), at, end);
-	} else if (pmd_present(*pmd)) {
-		inner = pte_lockptr(search->mm, pmd);
-		if (inner != outer)
-			spin_lock_nested(inner, SINGLE_DEPTH_NESTING);
-		test_entries(search, pte_offset_kernel(pmd, at), at, end);
-		if (inner != outer)
-			spin_unlock(inner);
-	}
-	spin_unlock(outer);
-}
-
-/* Tests at most one table's pages, or skips a hole. Returns where it stopped. */
-static unsigned long test_some(struct search *search, unsigned long at, unsigned long end)
-{
-	pgd_t *pgd = pgd_offset(search->mm, at);
-	p4d_t *p4d;
-	pud_t *pud, entry;
-
-	if (pgd_none(READ_ONCE(*pgd)))
-		return pgd_addr_end(at, end);
-	p4d = p4d_offset(pgd, at);
-	if (p4d_none(READ_ONCE(*p4d)))
-		return p4d_addr_end(at, end);
-	pud = pud_offset(p4d, at);
-	entry = READ_ONCE(*pud);
-	if (!pud_present(entry)) {
-		spin_lock(pud_lockptr(search->mm, pud));
-		entry = *pud;
-		spin_unlock(pud_lockptr(search->mm, pud));
-	}
-	if (!pud_present(entry))
-		return pud_addr_end(at, end);
-	end = pmd_addr_end(at, end);
-	if (pud_leaf(entry))
-		test_frames(search, pud_pfn(entry) + ((at & ~PUD_MASK) >> PAGE_SHIFT), at, end);
-	else
-		test_table(search, pud_pgtable(entry) + pmd_index(at), at, end);
-	return end;
-}
-
 static int test_range(struct search *search, unsigned long at, unsigned long end)
 {
 	at = max_t(u64, at, search->within.start);
@@ -117,7 +74,7 @@ static int test_range(struct search *search, unsigned long at, unsigned long end
 			return -ENOMEM;
 		if (fatal_signal_pending(current))
 			return -EINTR;
-		at = test_some(search, at, end);
+		at = ooh_visit_some(search->mm, at, end, test_frames, test_entries, search);
 		cond_resched();
 	}
 	return 0;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-#include "ooh.h"
+#include "common.h"
 
 int ooh_spans_reserve(struct ooh_spans *spans, size_t more)
 {

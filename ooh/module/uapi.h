@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * The requests of /dev/ooh. Each open file is one tracker. Programs use the library, which adds
- * what the module leaves out: areas that are new or shared.
+ * The requests of /dev/ooh and /dev/epml. Each open file is one tracker. Programs use the library,
+ * which adds what the modules leave out: areas that are new or shared.
  */
 #ifndef OOH_UAPI_H
 #define OOH_UAPI_H
@@ -37,5 +37,23 @@ struct ooh_resolution {
 #define OOH_RESOLVE _IOWR(0xb9, 0x42, struct ooh_resolution)
 /* Takes an address, and copies those spans there. */
 #define OOH_TAKE _IOW(0xb9, 0x43, __u64)
+
+struct epml_start {
+	/* In: a descriptor of /proc/PID/mem. */
+	__s32 memory;
+	/* Out: how many spans the ring has, a power of two. `mmap` of the device gives it. */
+	__u32 ring_spans;
+};
+
+/* So many spans, in no order, lie in the ring from `first` and around its end. */
+struct epml_harvest {
+	__u64 first, count, lapse;
+	/* While this stays the same and is not 0, no area of the process has changed. */
+	__u64 revision;
+};
+
+#define EPML_TRACK _IOWR(0xb9, 0x48, struct epml_start)
+/* Frees the spans of the last answer, fills the ring of each tracker of the process, and re-arms. */
+#define EPML_COLLECT _IOR(0xb9, 0x49, struct epml_harvest)
 
 #endif

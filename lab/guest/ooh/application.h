@@ -4,8 +4,8 @@
  *
  * Built with COLLECTED, it allocates from Boehm's collector, and the variable COLLECTOR says how that
  * runs: "full", "own" for its own write barrier, or "ooh". It prints the checksum, the nanoseconds of the
- * whole run and of the collector, and the number of collections. With START_AT, it waits for that second
- * of the wall clock and counts from there.
+ * whole run, of the collector and of its asking libooh, and the number of collections. With START_AT, it
+ * waits for that second of the wall clock and counts from there.
  *
  * Built without, it prints a line at each milestone and waits for one, so that a checkpoint can be taken.
  */
@@ -42,7 +42,14 @@ static inline void *granted(void *memory)
 #define release(object) ((void)(object))
 #define milestone()
 
-static long collector_time, collections;
+static long collector_time, tracker_time, collections;
+
+static void time_the_tracker(GC_EventType event)
+{
+	long time = TIMED(ooh_gc_on_event(event));
+
+	tracker_time += event == GC_EVENT_MARK_START ? time : 0;
+}
 
 static void on_event(GC_EventType event)
 {
@@ -63,6 +70,8 @@ static void prepare(void)
 		GC_enable_incremental();
 	if (!strcmp(collector, "ooh") && !ooh_gc_enable())
 		errx(1, "%s", ooh_error());
+	if (!strcmp(collector, "ooh"))
+		GC_set_on_collection_event(time_the_tracker);
 	if (!GC_is_incremental_mode() != !strcmp(collector, "full"))
 		errx(1, "the collector does not run as %s", collector);
 	collector_time = collections = 0;
@@ -73,7 +82,7 @@ static void prepare(void)
 #define release(object) free(object)
 #define prepare()
 
-static const long collector_time, collections;
+static const long collector_time, tracker_time, collections;
 
 static void milestone(void)
 {
@@ -112,5 +121,6 @@ int main(int count, char **words)
 		errx(1, "START_AT has passed");
 	clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &start, NULL);
 	checksum = run(words[1], sizes);
-	printf("%lu %ld %ld %ld\n", checksum, nanoseconds(CLOCK_REALTIME) - began, collector_time, collections);
+	printf("%lu %ld %ld %ld %ld\n", checksum, nanoseconds(CLOCK_REALTIME) - began, collector_time, tracker_time,
+	       collections);
 }

@@ -1,5 +1,5 @@
 /*
- * array MIB PASSES METHOD EVERY [METHOD EVERY]...
+ * array MIB METHOD EVERY PASSES [METHOD EVERY PASSES]...
  *
  * The array benchmark: writes one word to every EVERYth page, and collects after each pass. The method
  * "none" tracks nothing.
@@ -115,15 +115,15 @@ int main(int count, char **words)
 {
 	char *area;
 
-	if (count < 5 || count % 2 == 0)
-		errx(2, "usage: array MIB PASSES METHOD EVERY [METHOD EVERY]...");
+	if (count < 5 || count % 3 != 2)
+		errx(2, "usage: array MIB METHOD EVERY PASSES [METHOD EVERY PASSES]...");
 	pages = atol(words[1]) * 256;
 	area = map(pages, PROT_READ | PROT_WRITE, MAP_PRIVATE, -1);
 	range = (struct ooh_range){ (uint64_t)area, (uint64_t)area + pages * PAGE };
 	MUST(madvise(area, pages * PAGE, MADV_NOHUGEPAGE) | madvise(area, pages * PAGE, MADV_POPULATE_WRITE));
 	buffer = map(pages / 256 + 128, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_POPULATE, -1);
-	for (int index = 3; index < count; index += 2) {
+	for (int index = 2; index < count; index += 3) {
 		every = atol(words[index + 1]);
-		measure(words[index], atoi(words[2]));
+		measure(words[index], atoi(words[index + 2]));
 	}
 }

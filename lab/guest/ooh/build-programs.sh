@@ -11,7 +11,7 @@ read -ra tkrzw <<<"$(pkg-config --libs-only-l tkrzw | sed 's/-ltkrzw/-l:libtkrzw
 wrapped=('-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free' -Wno-attribute-alias -Wno-missing-attributes)
 
 mkdir bin
-for name in array checkpoints edges prove writer; do
+for name in array checkpoints edges logs prove switches writer; do
     gcc "${strict[@]}" "$name.c" -o "bin/$name" "${ooh[@]}"
 done
 for name in trees mapreduce; do

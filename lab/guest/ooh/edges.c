@@ -163,16 +163,17 @@ static void grows(void)
 }
 
 /* The kernel reads into a buffer of io_uring's through a mapping of its own. */
-static void read_through_a_pin(void *page)
+static void read_through_a_pin(void *page, bool is_pinned_first)
 {
 	struct iovec buffer = { page, PAGE };
 	struct io_uring_params ring = { 0 };
 	int uring = MUST(syscall(SYS_io_uring_setup, 1, &ring));
 	struct io_uring_sqe *request = MUST(mmap(NULL, PAGE, READ_WRITE, MAP_SHARED, uring, IORING_OFF_SQES));
 	char *queue = MUST(mmap(NULL, PAGE, READ_WRITE, MAP_SHARED, uring, IORING_OFF_SQ_RING));
-	struct ooh_tracker *tracker = start(0);
+	struct ooh_tracker *tracker = is_pinned_first ? NULL : start(0);
 
 	MUST(syscall(SYS_io_uring_register, uring, IORING_REGISTER_BUFFERS, &buffer, 1));
+	tracker = tracker ?: start(0);
 	ooh_free_changes(ooh_collect(tracker));
 	*request = (struct io_uring_sqe){ .opcode = IORING_OP_READ_FIXED, .fd = MUST(open("/init", O_RDONLY)),
 					  .addr = (uint64_t)buffer.iov_base, .len = 2 };
@@ -184,7 +185,12 @@ static void read_through_a_pin(void *page)
 
 static void pins(void)
 {
-	read_through_a_pin(map(8, READ_WRITE, MAP_PRIVATE, -1));
+	read_through_a_pin(map(8, READ_WRITE, MAP_PRIVATE, -1), false);
+}
+
+static void was_pinned(void)
+{
+	read_through_a_pin(map(8, READ_WRITE, MAP_PRIVATE, -1), true);
 }
 
 static void pins_a_huge_page(void)
@@ -193,7 +199,7 @@ static void pins_a_huge_page(void)
 
 	*block = 1;
 	MUST(madvise(block, 512 * PAGE, COLLAPSE));
-	read_through_a_pin(block);
+	read_through_a_pin(block, false);
 }
 
 /* A start may fail, but must not harm the child. */
@@ -261,11 +267,21 @@ static void has_a_foreign_proc(void)
 	wait(NULL);
 }
 
+/* Goes past the library, to the device of the method's module. */
+static int ask_to_track(int memory)
+{
+	bool is_epml = method && !strcmp(method, "epml");
+	int device = open(is_epml ? "/dev/epml" : "/dev/ooh", O_RDWR);
+	struct epml_start start = { .memory = memory };
+
+	return device < 0 ? -1 : is_epml ? ioctl(device, EPML_TRACK, &start) : ioctl(device, OOH_TRACK, &memory);
+}
+
 static void crowds(void)
 {
 	int memory = MUST(open("/proc/self/mem", O_RDONLY)), count = 0;
 
-	while (!ioctl(MUST(open("/dev/ooh", O_RDWR)), OOH_TRACK, &memory))
+	while (!ask_to_track(memory))
 		count++;
 	printf("%d, then %s\n", count, strerrorname_np(errno));
 }
@@ -343,7 +359,7 @@ static void pries(void)
 	collect(start(1), NULL);
 }
 
-/* Goes past the library, with files that anybody may open. */
+/* Tries files that anybody may open. */
 static void pries_at_the_device(void)
 {
 	static const char *const files[] = { "/proc/1/mem", "/proc/1/status", "/proc/self/maps", "/proc/self/mem" };
@@ -352,7 +368,7 @@ static void pries_at_the_device(void)
 	for (int index = 0; index < 5; index++) {
 		int file = index < 4 ? open(files[index], O_RDONLY) : MUST(open(files[0], O_PATH));
 
-		puts(ioctl(MUST(open("/dev/ooh", O_RDWR)), OOH_TRACK, &file) ? strerrorname_np(errno) : "tracks");
+		puts(ask_to_track(file) ? strerrorname_np(errno) : "tracks");
 	}
 }
 
@@ -433,7 +449,7 @@ int main(int count, char **words)
 		SCENE(pries_at_the_device), SCENE(is_unprivileged), SCENE(overflows), SCENE(is_vast),
 		SCENE(floods), SCENE(rejoins), SCENE(grows), SCENE(pins), SCENE(crowds), SCENE(loses_marks),
 		SCENE(has_bad_arguments), SCENE(pins_a_huge_page), SCENE(execs_for_ever), SCENE(meets_execs),
-		SCENE(meets_threads_and_signals), SCENE(has_a_foreign_proc),
+		SCENE(meets_threads_and_signals), SCENE(has_a_foreign_proc), SCENE(was_pinned),
 	};
 
 	setlinebuf(stdout);

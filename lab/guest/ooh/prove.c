@@ -220,7 +220,7 @@ static void add_witness(pid_t pid, const char *method)
 	for (enum region region = 0; region < REGIONS; region++)
 		ranges[region] = (struct ooh_range){ (uint64_t)start_of(region),
 						     (uint64_t)start_of(region) + region_pages[region] * PAGE - 1 };
-	witness->tracker = ooh_start(pid, method, ranges, witness_count++ % 2 ? REGIONS : 0, 0);
+	witness->tracker = ooh_start(pid, strcmp(method, "auto") ? method : NULL, ranges, witness_count++ % 2 ? REGIONS : 0, 0);
 	if (!witness->tracker)
 		errx(1, "%s", ooh_error());
 	witness->copy = make_copy();
@@ -233,7 +233,7 @@ int main(int count, char **words)
 	uint64_t seed = 1;
 	int rounds = 12, option;
 	const char *last_file = NULL;
-	bool is_other = false, is_spml = true, has_missed = false;
+	bool is_other = false, sees_moves = true, has_missed = false;
 	pid_t pid = getpid();
 	char path[40];
 
@@ -262,12 +262,12 @@ int main(int count, char **words)
 	memory = MUST(open(path, O_RDONLY));
 	for (; optind < count; optind++) {
 		add_witness(is_other ? pid : 0, words[optind]);
-		is_spml &= !strcmp(words[optind], "spml");
+		sees_moves &= !strcmp(words[optind], "spml") || !strcmp(words[optind], "epml");
 	}
 	puts("started");
 	for (int round = 0; last_file ? access(last_file, F_OK) : round < rounds; round++) {
 		if (round % 4 == 2)
-			race(is_spml ? STORMY : ROUGH, round);
+			race(sees_moves ? STORMY : ROUGH, round);
 		else
 			take_turns(&seed, round % 4 == 1 ? CALM : STORMY, round);
 	}

@@ -38,18 +38,25 @@ fn sources(folder: &Path) -> Result<Vec<(String, String)>> {
     Ok(sources)
 }
 
-/// A folder with `ooh.ko` and `lab_babble.ko`.
+/// A folder with `ooh.ko`, `epml.ko`, and the fixtures `lab_babble.ko` and `lab_epml.ko`.
 pub(super) fn modules(kernel: Kernel) -> Result<PathBuf> {
-    let mut files = sources(&product().join("module"))?;
-    let parts = files.iter().filter(|(name, _)| name.ends_with(".c"));
-    let whole: String = parts.map(|(name, _)| format!("#include \"{name}\"\n")).collect();
-    let babble = fs::read_to_string(guest().join("modules/lab_babble.c"))?;
-    for (name, text) in [("ooh.c", whole), ("lab_babble.c", babble)] {
-        files.push((name.into(), format!("{PRELUDE}{text}#include \"fixture.h\"\n")));
+    let (mut files, mut wholes) = (Vec::new(), Vec::new());
+    for (whole, folder) in [("ooh.c", ""), ("epml.c", "epml/")] {
+        let own = sources(&product().join("module").join(folder))?;
+        let parts = own.iter().filter(|(name, _)| name.ends_with(".c"));
+        let text = parts.map(|(name, _)| format!("#include \"{folder}{name}\"\n")).collect();
+        wholes.push((whole, text));
+        files.extend(own.into_iter().map(|(name, text)| (format!("{folder}{name}"), text)));
+    }
+    for name in ["lab_babble.c", "lab_epml.c"] {
+        wholes.push((name, fs::read_to_string(guest().join("modules").join(name))?));
+    }
+    for (name, text) in &wholes {
+        files.push(((*name).into(), format!("{PRELUDE}{text}#include \"fixture.h\"\n")));
     }
     files.push(("fixture.h".into(), fs::read_to_string(guest().join("modules/fixture.h"))?));
     let files: Vec<_> = files.iter().map(|(name, text)| (name.as_str(), text.as_str())).collect();
-    kernel.build_modules(&files, &["ooh.c", "lab_babble.c"])
+    kernel.build_modules(&files, &Vec::from_iter(wholes.iter().map(|(name, _)| *name)))
 }
 
 /// Debian's packages of the collector, with its source in `source`.

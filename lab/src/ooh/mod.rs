@@ -2,6 +2,7 @@
 //! `guest/ooh` that test and measure them.
 
 mod builds;
+mod switches;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
+pub use self::switches::Switches;
 use crate::host::{output, script};
 use crate::xen::{Dom0, Host, Job, Release, release};
 use crate::{Kernel, Lines, launch};
@@ -55,7 +57,7 @@ impl Kit {
         Ok(Self { kernel, command, folder })
     }
 
-    /// For a guest's root. The module is `/fixtures/ooh.ko`, from Linux 6.1.
+    /// For a guest's root. The modules are `ooh.ko` and `epml.ko` in `/fixtures`, from Linux 6.1.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let mut files = Vec::from(
             ["bin", "lib", "lib64"].map(|name| self.folder.path().join("root").join(name)),

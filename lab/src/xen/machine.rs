@@ -29,7 +29,7 @@ impl Processor {
     pub fn fetch(self) -> Result<()> {
         match self {
             Self::Amd => emulator::BUILD.files().map(drop),
-            Self::Intel => bochs::packages::program().map(drop),
+            Self::Intel => bochs::packages::program(None).map(drop),
         }
     }
 

@@ -4,6 +4,7 @@ mod bare;
 mod bochs;
 mod domain;
 mod emulator;
+mod epml;
 mod job;
 mod machine;
 pub(crate) mod release;
@@ -20,11 +21,12 @@ use anyhow::{Result, ensure};
 
 use self::bochs::Bochs;
 pub use self::domain::{Config, Domain, GuestType};
+pub use self::epml::Epml;
 pub use self::job::Job;
 pub use self::machine::Processor;
 use self::machine::{Boot, Machine};
 pub use self::release::Release;
-pub use self::trace::Trace;
+pub use self::trace::{Exit, Trace};
 pub use self::words::XenWords;
 use crate::{Kernel, Shell, launch};
 
@@ -59,6 +61,8 @@ pub struct Host {
     pub guest_files: Vec<PathBuf>,
     /// On Bochs, how many instructions make a second of the machine's time.
     pub rate: u32,
+    /// On Bochs, which parts are patched.
+    pub epml: Epml,
 }
 
 /// A Xen host that runs. Its shell is dom0's, and dropping it ends all its guests.
@@ -82,6 +86,7 @@ impl Host {
             files: Vec::new(),
             guest_files: Vec::new(),
             rate: 100_000_000,
+            epml: Epml::default(),
         }
     }
 
@@ -92,7 +97,7 @@ impl Host {
         let kernel = root::kernel()?;
         let (own, mib) = (self.processor.xen_arguments(), self.processor.dom0_mib(self.guest_mib)?);
         let boot = Boot {
-            xen: self.release.files()?.join("xen"),
+            xen: self.epml.xen(self.release)?,
             xen_arguments: format!("{XEN_ARGUMENTS} {own} dom0_mem={mib}M,max:{mib}M"),
             initramfs: root::build(self, &kernel, folder.path())?,
             kernel,
@@ -101,7 +106,9 @@ impl Host {
         };
         let machine = match self.processor {
             Processor::Amd => Machine::Qemu(emulator::start(boot, self.cpus, folder)?),
-            Processor::Intel => Machine::Bochs(Bochs::start(&boot, self.rate, folder)?),
+            Processor::Intel => {
+                Machine::Bochs(Bochs::start(&self.epml.bochs()?, &boot, self.rate, folder)?)
+            }
         };
         machine.shell().wait_for_shell()?;
         Ok(Dom0 { machine, release: self.release, free_ports: RefCell::new((1..=PORTS).collect()) })

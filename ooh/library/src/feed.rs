@@ -2,6 +2,7 @@
 //! and adds what no back end sees: areas that are new, replaced or shared.
 
 use std::mem;
+use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::process::{Pid, getpid};
@@ -43,6 +44,8 @@ struct State {
     process: Process,
     /// The areas that were there all through the last collection.
     known: Layout,
+    /// With the revision and the scope of that collection. To read it costs more than most do.
+    last_layout: Option<((NonZeroU64, Pages), Layout)>,
     seats: Vec<Option<Account>>,
 }
 
@@ -59,7 +62,13 @@ impl Subscription {
         if !feeds.iter().any(|feed| feed.key == key) {
             let process = Process::open(tracked)?;
             let backend = Some(backend::open(method, &process)?);
-            let state = State { backend, process, known: Layout::default(), seats: Vec::new() };
+            let state = State {
+                backend,
+                process,
+                known: Layout::default(),
+                last_layout: None,
+                seats: Vec::new(),
+            };
             feeds.push(Arc::new(Feed { key, state: Mutex::new(state) }));
         }
         let feed = feeds.iter().find(|feed| feed.key == key).ok_or_else(Error::ended)?.clone();
@@ -136,11 +145,16 @@ impl State {
     fn poll(&mut self, is_held: bool) -> Result<Pages> {
         let scope = self.accounts().fold(Pages::default(), |all, own| all.union(&own.scope));
         let backend = self.backend.as_mut().ok_or_else(Error::ended)?;
-        let before = self.process.layout(&scope)?;
-        let written = backend.collect(&before, is_held)?;
+        let before = backend.needs_layout().then(|| self.process.layout(&scope)).transpose()?;
+        let written = backend.collect(before.as_ref().unwrap_or(&Layout::default()), is_held)?;
+        let key = backend.revision().map(|revision| (revision, scope.clone()));
+        let after = match self.last_layout.take() {
+            Some((last_key, layout)) if key.as_ref() == Some(&last_key) => layout,
+            _ => self.process.layout(&scope)?,
+        };
         // An area that came or went meanwhile may not have been reset, so it stays new.
-        let after = self.process.layout(&scope)?;
-        let (present, stable) = (after.pages(), before.common(&after));
+        let (present, stable) = (after.pages(), before.as_ref().unwrap_or(&after).common(&after));
+        self.last_layout = key.map(|key| (key, after));
         let new = present.without(&self.known.common(&stable).pages());
         self.known = stable;
         let changed = written.pages.union(&new);

@@ -15,11 +15,14 @@ pub enum Method {
     PagemapScan,
     /// Xen's log of dirty frames, through the module `ooh` and a service in dom0.
     Spml,
+    /// The log of a processor with the extension EPML, through the module `epml` and a patched Xen.
+    Epml,
 }
 
 impl Method {
     /// Every method of this release.
-    pub const ALL: &[Self] = &[Self::SoftDirty, Self::Userfaultfd, Self::PagemapScan, Self::Spml];
+    pub const ALL: &[Self] =
+        &[Self::SoftDirty, Self::Userfaultfd, Self::PagemapScan, Self::Spml, Self::Epml];
 
     /// The name that is printed and parsed.
     pub fn name(self) -> &'static str {
@@ -28,6 +31,7 @@ impl Method {
             Self::Userfaultfd => "userfaultfd",
             Self::PagemapScan => "pagemap-scan",
             Self::Spml => "spml",
+            Self::Epml => "epml",
         }
     }
 }

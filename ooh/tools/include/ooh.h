@@ -55,7 +55,7 @@ struct ooh_tracker;
 /*
  * Tracks a process, or with pid 0 the caller. With a count of 0 it tracks all its memory.
  *
- * The method is "soft-dirty", "userfaultfd", "pagemap-scan" or "spml". With NULL it is the one in the
+ * The method is "soft-dirty", "userfaultfd", "pagemap-scan", "spml" or "epml". With NULL it is the one in the
  * variable OOH_METHOD, or else the best at hand.
  */
 struct ooh_tracker *ooh_start(pid_t pid, const char *method, const struct ooh_range *ranges,

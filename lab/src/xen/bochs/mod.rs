@@ -32,13 +32,13 @@ pub(super) struct Bochs {
 
 impl Bochs {
     /// Starts it. It ends with the calling thread.
-    pub(super) fn start(boot: &Boot, rate: u32, folder: TempDir) -> Result<Self> {
+    pub(super) fn start(program: &Path, boot: &Boot, rate: u32, folder: TempDir) -> Result<Self> {
         let dir = folder.path();
         disc::build(boot, dir)?;
         fs::write(dir.join("bochsrc"), settings(boot.mib, rate)?)?;
         output(Command::new("mkfifo").arg(dir.join("serial")))?;
         let serial_line = File::options().read(true).write(true).open(dir.join("serial"))?;
-        let mut bochs = Command::new(packages::program()?);
+        let mut bochs = Command::new(program);
         bochs.args(["-q", "-f", "bochsrc"]).current_dir(dir);
         bochs.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(File::create(dir.join("stderr"))?);
         launch::tie_to_thread(&mut bochs);

@@ -1,22 +1,20 @@
-//! Xen's log of dirty frames, which the module turns into addresses. `module/uapi.h` has the interface.
+//! Xen's log of dirty frames, which the module turns into addresses.
 #![allow(unsafe_code)]
 
 use std::os::fd::AsRawFd;
 
-use rustix::fs::{self, Mode, OFlags};
-use rustix::io::Errno;
+use rustix::fs::OFlags;
 use rustix::ioctl::{NoArg, Opcode, Updater, ioctl, opcode};
 
 use super::Backend;
+use super::device::{self, GROUP};
+use crate::Changes;
 use crate::error::{Error, Result};
 use crate::forks::ParentOnly;
 use crate::layout::Layout;
 use crate::pages::Pages;
 use crate::process::Process;
-use crate::{Changes, Lapse};
 
-const DEVICE: &str = "/dev/ooh";
-const GROUP: u8 = 0xb9;
 const TRACK: Opcode = opcode::write::<i32>(GROUP, 0x40);
 const FETCH: Opcode = opcode::none(GROUP, 0x41);
 const RESOLVE: Opcode = opcode::read_write::<Resolution>(GROUP, 0x42);
@@ -35,21 +33,12 @@ pub(super) struct Spml(ParentOnly);
 
 impl Spml {
     pub fn open(process: &Process) -> Result<Self> {
-        let device = fs::open(DEVICE, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
-        let device = device.map_err(|errno| match errno {
-            Errno::NOENT | Errno::NODEV => Error::unavailable("the module ooh is not loaded"),
-            _ => Error::of("open /dev/ooh")(errno),
-        })?;
+        let device = device::open("ooh")?;
         // To have this file open is the proof that the caller may read the process.
         let memory = process.file("mem", OFlags::RDONLY)?;
         // SAFETY: the request reads one descriptor.
         let tracked = unsafe { ioctl(&device, Updater::<TRACK, _>::new(&mut memory.as_raw_fd())) };
-        tracked.map(|()| Self(ParentOnly::new(device))).map_err(|errno| match errno {
-            Errno::USERS => {
-                Error::unavailable("this user has as many trackers as the module allows")
-            }
-            _ => Error::of("ask the module to track")(errno),
-        })
+        tracked.map(|()| Self(device)).map_err(device::refusal("ask the module to track"))
     }
 }
 
@@ -67,16 +56,9 @@ impl Backend for Spml {
                 .map(|()| ranges.set_len(found.count as usize))
         };
         ask().map_err(Error::of("ask the module for changes"))?;
-        let lapse = match found.lapse {
-            0 => None,
-            1 => Some(Lapse::LogRestarted),
-            2 => Some(Lapse::LogTaken),
-            3 => Some(Lapse::NoService),
-            _ => Some(Lapse::Overflow),
-        };
         Ok(Changes {
             pages: Pages::from_iter(ranges.into_iter().map(|[start, end]| start..end)),
-            lapse,
+            lapse: device::lapse(found.lapse),
         })
     }
 }

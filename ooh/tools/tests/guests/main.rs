@@ -3,7 +3,9 @@
 //! A boot is slow, so each serves many scenes. `EXOSCOPE_SCENES` chooses those whose names hold one of its
 //! words.
 
+mod epml;
 mod host;
+mod ordeal;
 mod stock;
 mod uses;
 mod xen;

@@ -20,11 +20,13 @@ fn every_stock_method_on_6_12() -> Result<()> {
     let (guest, mut scenes) = (&boot(Kernel::V6_12)?, Scenes::default());
     scenes.play("the best method is chosen and named", || {
         let expected = "soft-dirty    works\nuserfaultfd   works\npagemap-scan  works, and is chosen\n\
-                        spml          no: the module ooh is not loaded";
+                        spml          no: the module ooh is not loaded\nepml          no: the module epml is not loaded";
         assert_eq!(guest.run("exoscope-ooh methods")?, expected);
         assert!(guest.run("OOH_METHOD=' Soft_Dirty' exoscope-ooh methods 1")?.starts_with("soft-dirty    works, and is"));
-        let refusal = guest.run("! insmod /fixtures/ooh.ko; dmesg | tail -n 1")?;
-        assert!(refusal.ends_with("ooh: this is no PVH or HVM guest of Xen"), "{refusal}");
+        for module in ["ooh", "epml"] {
+            let refusal = guest.run(&format!("! insmod /fixtures/{module}.ko; dmesg | tail -n 1"))?;
+            assert!(refusal.ends_with(&format!("{module}: this is no PVH or HVM guest of Xen")), "{refusal}");
+        }
         Ok(())
     });
     scenes.play("no change is missed", || {

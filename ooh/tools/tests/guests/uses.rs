@@ -25,6 +25,12 @@ pub fn wait_until(guest: &Shell, condition: &str) -> Result<()> {
     anyhow::bail!("never true: {condition}")
 }
 
+pub fn the_kernel_is_unharmed(guest: &Shell, module: &str) -> Result<()> {
+    let search = "dmesg | grep -E -A 25 'WARNING:|BUG:|Oops|Call Trace'";
+    assert_eq!(guest.run(&format!("rmmod {module} && {{ {search}; true; }}"))?, "");
+    Ok(())
+}
+
 /// Checks the last lines of `prove`, and prints the share of named pages that had not changed.
 pub fn judge(output: &str, trackers: usize) -> Result<()> {
     let results: Vec<_> = output.lines().filter_map(|line| line.strip_prefix("result ")).collect();
@@ -68,16 +74,19 @@ pub fn odd_processes_get_errors_or_answers(guest: &Shell, method: &str) -> Resul
     const ENDED: &str = "ESRCH: the process has exited or runs another program";
     const INHERITED: &str =
         "EINVAL: this tracker was started before a fork, and belongs to the parent";
-    let rival =
-        if method == "spml" { "complete" } else { "EBUSY: another process tracks it in this way" };
+    let rival = if method.ends_with("pml") {
+        "complete"
+    } else {
+        "EBUSY: another process tracks it in this way"
+    };
     let debugged =
         if method == "soft-dirty" { "a thread could not be stopped" } else { "complete" };
     let pinned = match method {
-        "spml" | "soft-dirty" => "#! named, complete",
+        "spml" | "epml" | "soft-dirty" => "#! named, complete",
         _ => "#! named, the process has pinned pages",
     };
     let vast = match method {
-        "spml" | "pagemap-scan" => "named, complete",
+        "spml" | "epml" | "pagemap-scan" => "named, complete",
         _ => {
             "EOPNOTSUPP: the process maps 8192 GiB, and this method reads at most 4096; track ranges of it"
         }

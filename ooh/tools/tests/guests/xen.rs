@@ -5,7 +5,8 @@ use exoscope_lab::ooh::{Kit, PREPARE_MEMORY, serve};
 use exoscope_lab::xen::{Config, Dom0, Domain, GuestType, Host, Processor, Release};
 use exoscope_lab::{Kernel, Lines, Scenes};
 
-use crate::uses::{self, run_long, wait_until};
+use crate::ordeal::Ordeal;
+use crate::uses::{self, run_long, the_kernel_is_unharmed, wait_until};
 use crate::{COMMAND, Result};
 
 const LOAD: &str = "insmod /fixtures/ooh.ko";
@@ -34,7 +35,7 @@ fn pvh() -> Config {
 }
 
 /// Xen's own word on it.
-fn is_logging(dom0: &Dom0, guest: &Domain<'_>) -> Result<bool> {
+pub fn is_logging(dom0: &Dom0, guest: &Domain<'_>) -> Result<bool> {
     let report = dom0.run("xl dmesg -c >/dev/null; xl debug-keys q; xl dmesg")?;
     let own = report
         .split("General information for domain ")
@@ -47,11 +48,11 @@ fn expect(service: &Lines, words: &str) -> Result<()> {
     service.until(|line| line.contains(words)).map(drop)
 }
 
-fn the_kernel_is_unharmed(guest: &Domain<'_>) -> Result<()> {
-    let complaints =
-        guest.run("rmmod ooh && dmesg | grep -E -A 25 'WARNING:|BUG:|Oops|Call Trace'; true")?;
-    assert_eq!(complaints, "");
-    Ok(())
+/// The secondary controls of the last vCPU that the processor virtualizes.
+pub fn secondary_controls(dom0: &Dom0) -> Result<u32> {
+    let dump = "xl dmesg -c >/dev/null; xl debug-keys v; xl dmesg";
+    let field = dom0.run(&format!("{dump} | grep -o 'SecondaryExec=[0-9a-f]*' | tail -n 1"))?;
+    Ok(u32::from_str_radix(field.trim_start_matches("SecondaryExec="), 16)?)
 }
 
 /// What every kind of host and guest must do.
@@ -69,31 +70,8 @@ fn core(dom0: &Dom0, guest: &Domain<'_>, scenes: &mut Scenes) -> Result<()> {
     Ok(())
 }
 
-/// A writer and its checker that run on through some trouble.
-struct Ordeal<'a, 'b>(&'a Domain<'b>);
-
-impl Ordeal<'_, '_> {
-    fn begin(&self) -> Result<()> {
-        self.0
-            .run("rm -f /tmp/stop; : >/tmp/ordeal; prove -u /tmp/stop spml >/tmp/ordeal 2>&1 &")?;
-        self.hear("started")
-    }
-
-    fn hear(&self, words: &str) -> Result<()> {
-        wait_until(self.0, &format!("tail -n 1 /tmp/ordeal | grep -q '{words}'"))
-    }
-
-    fn end(&self) -> Result<String> {
-        self.0.run("touch /tmp/stop")?;
-        self.hear("^result")?;
-        let output = self.0.run("cat /tmp/ordeal")?;
-        assert!(output.contains("result spml missed 0 "), "{output}");
-        wait_until(self.0, "! pidof prove").map(|()| output)
-    }
-}
-
 fn a_dead_service_makes_all_dirty(dom0: &Dom0, guest: &Domain<'_>) -> Result<()> {
-    let ((service, _), ordeal) = (serve(dom0, guest.name(), 1)?, Ordeal(guest));
+    let ((service, _), ordeal) = (serve(dom0, guest.name(), 1)?, Ordeal(guest, "spml"));
     assert!(!is_logging(dom0, guest)?);
     ordeal.begin()?;
     service.signal("KILL")?;
@@ -110,7 +88,7 @@ fn a_dead_service_makes_all_dirty(dom0: &Dom0, guest: &Domain<'_>) -> Result<()>
 
 fn a_migration_takes_the_log(dom0: &Dom0, guest: &mut Domain<'_>, xl: &str) -> Result<()> {
     let (_service, lines) = serve(dom0, guest.name(), 1)?;
-    Ordeal(guest).begin()?;
+    Ordeal(guest, "spml").begin()?;
     // The checker's copy comes along, so a page that the migration lost shows as a miss.
     dom0.run_long(&format!("{xl} migrate -s '' {} 'xl migrate-receive'", guest.name()))?;
     expect(
@@ -119,8 +97,8 @@ fn a_migration_takes_the_log(dom0: &Dom0, guest: &mut Domain<'_>, xl: &str) -> R
     )?;
     guest.reconnect()?;
     expect(&lines, &format!("serving domain {}", guest.id()))?;
-    Ordeal(guest).hear("complete again")?;
-    assert!(Ordeal(guest).end()?.contains("lapse: the host needs its log"));
+    Ordeal(guest, "spml").hear("complete again")?;
+    assert!(Ordeal(guest, "spml").end()?.contains("lapse: the host needs its log"));
     // The service has let go of the domain that was left behind.
     wait_until(dom0, "! xl list | grep -q null")
 }
@@ -170,7 +148,7 @@ fn spml_misses_no_change_and_serves_the_collector() -> Result<()> {
     let _service = serve(dom0, guest.name(), 1)?;
     scenes.play("no change is missed", || uses::judge(&run_long(guest, "prove -r 4 spml")?, 1));
     scenes.play("generations", || uses::the_collector_runs_generationally(guest, "spml"));
-    scenes.play("the kernel's log", || the_kernel_is_unharmed(guest));
+    scenes.play("the kernel's log", || the_kernel_is_unharmed(guest, "ooh"));
     scenes.verdict()
 }
 
@@ -195,7 +173,7 @@ fn spml_with_odd_processes_and_a_troubled_service() -> Result<()> {
         dom0.run("ln -s /usr/lib/xen/bin/xl /bin/toolstack")?;
         a_migration_takes_the_log(dom0, &mut guest, "toolstack")
     });
-    scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest));
+    scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest, "ooh"));
     scenes.verdict()
 }
 
@@ -207,16 +185,12 @@ fn spml_with_pml_on_bochs() -> Result<()> {
     core(dom0, &guest, &mut scenes)?;
     scenes.play("the processor logs", || {
         let _service = serve(dom0, guest.name(), 1)?;
-        Ordeal(&guest).begin()?;
-        let vmcs = dom0.run(
-            "xl dmesg -c >/dev/null; xl debug-keys v; xl dmesg | grep -o 'SecondaryExec=[0-9a-f]*'",
-        )?;
-        let controls = u32::from_str_radix(vmcs.trim_start_matches("SecondaryExec="), 16)?;
-        assert!(controls & 1 << 17 != 0, "PML is off: {vmcs}");
-        Ordeal(&guest).end().map(drop)
+        Ordeal(&guest, "spml").begin()?;
+        assert!(secondary_controls(dom0)? & 1 << 17 != 0, "PML is off");
+        Ordeal(&guest, "spml").end().map(drop)
     });
     scenes.play("a migration", || a_migration_takes_the_log(dom0, &mut guest, "xl"));
-    scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest));
+    scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest, "ooh"));
     scenes.verdict()
 }
 
@@ -231,7 +205,7 @@ fn the_collectors_own_test_and_many_rounds_with_pml() -> Result<()> {
     scenes.play("many rounds", || {
         uses::no_change_is_missed(guest, &[("-s 5 -r 40", "spml"), ("-o -s 6 -r 40", "spml")])
     });
-    scenes.play("the kernel's log", || the_kernel_is_unharmed(guest));
+    scenes.play("the kernel's log", || the_kernel_is_unharmed(guest, "ooh"));
     scenes.verdict()
 }
 
@@ -246,7 +220,7 @@ fn spml_on_other_kernels_and_guests_of_xen_4_20() -> Result<()> {
         let guest = create(dom0, &Config { mib: 384, ..Config::new(guest_type, kernel) })?;
         println!("Linux {} as {guest_type:?}", kernel.name);
         core(dom0, &guest, &mut scenes)?;
-        scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest));
+        scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest, "ooh"));
     }
     scenes.verdict()
 }
@@ -259,25 +233,25 @@ fn spml_through_migrations_stalls_and_saves() -> Result<()> {
     scenes.play("a migration", || a_migration_takes_the_log(dom0, &mut guest, "xl"));
     let (service, lines) = serve(dom0, "pvh pv", 1)?;
     scenes.play("a stalled service", || {
-        Ordeal(&guest).begin()?;
+        Ordeal(&guest, "spml").begin()?;
         service.signal("STOP")?;
-        Ordeal(&guest).hear("lapse: the service in dom0 does not answer")?;
+        Ordeal(&guest, "spml").hear("lapse: the service in dom0 does not answer")?;
         service.signal("CONT")?;
-        Ordeal(&guest).hear("complete again")?;
-        Ordeal(&guest).end().map(drop)
+        Ordeal(&guest, "spml").hear("complete again")?;
+        Ordeal(&guest, "spml").end().map(drop)
     });
     scenes.play("a save and a restore", || {
-        Ordeal(&guest).begin()?;
+        Ordeal(&guest, "spml").begin()?;
         dom0.run_long("xl save pvh /tmp/saved")?;
         guest.restore("/tmp/saved")?;
-        Ordeal(&guest).hear("complete again")?;
-        Ordeal(&guest).end().map(drop)
+        Ordeal(&guest, "spml").hear("complete again")?;
+        Ordeal(&guest, "spml").end().map(drop)
     });
     scenes.play("a PV guest", || {
         let paravirtualized = dom0.create(&Config::new(GuestType::Pv, Kernel::V6_12))?;
         assert!(paravirtualized.run(LOAD).is_err());
         expect(&lines, "pv: waiting: it is a PV guest; run it as PVH or HVM")
     });
-    scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest));
+    scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest, "ooh"));
     scenes.verdict()
 }

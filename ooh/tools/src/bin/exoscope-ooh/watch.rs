@@ -12,7 +12,7 @@ use serde_json::json;
 pub struct Args {
     /// The process
     pid: u32,
-    /// soft-dirty, userfaultfd, pagemap-scan or spml [default: $OOH_METHOD, or the best at hand]
+    /// soft-dirty, userfaultfd, pagemap-scan, spml or epml [default: $OOH_METHOD, or the best at hand]
     #[arg(long)]
     method: Option<Method>,
     /// Seconds between collections
