@@ -107,7 +107,10 @@ impl Visit<'_, '_, '_> {
     fn make(&mut self, notes: &mut Notes, outline: Outline) -> Result<Verdict, Damage> {
         if notes.outline != Some(outline) || notes.visits_left == 0 {
             notes.candidates = self.candidates()?;
-            (notes.outline, notes.visits_left) = (Some(outline), VISITS_BETWEEN_WALKS);
+            // Copied regions may be older than a new outline, so the visit that follows walks too.
+            let is_sure = notes.outline == Some(outline) || self.look.space.view().is_mapped();
+            notes.visits_left = if is_sure { VISITS_BETWEEN_WALKS } else { 1 };
+            notes.outline = Some(outline);
         }
         notes.visits_left -= 1;
         let mut own = Vec::new();

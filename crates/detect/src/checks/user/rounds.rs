@@ -15,6 +15,8 @@ const FIRST_ROUND: Duration = Duration::from_secs(5);
 const LATER_ROUND: Duration = Duration::from_millis(250);
 /// How many damaged processes a round names.
 const MAX_GAPS: usize = 8;
+/// One torn look must not end the visits to a suspect that sleeps.
+const VISITS_AFTER_SUSPICION: u8 = 3;
 
 /// `N` is what the check remembers of a process, until that ends or replaces its program.
 pub(super) struct Rounds<N> {
@@ -33,6 +35,7 @@ struct Entry<N> {
     task: TaskId,
     /// Its count of execs, and its memory, which an exec replaces first.
     program: (u64, VirtAddr),
+    visits_owed: u8,
     notes: N,
 }
 
@@ -84,13 +87,18 @@ impl<N: Default> Rounds<N> {
                 continue;
             };
             let program = (held.task.execs, held.memory);
-            let fresh = || Entry { task, program, notes: N::default() };
+            let fresh = || Entry { task, program, visits_owed: 0, notes: N::default() };
             let entry = self.notes.entry(key).or_insert_with(fresh);
             if (entry.task.address, entry.program) != (task.address, program) {
                 *entry = fresh();
             }
-            match visit(&held, &mut entry.notes) {
-                Ok(verdict) if verdict.suspects.is_empty() && !verdict.is_open => {}
+            let outcome = visit(&held, &mut entry.notes);
+            entry.visits_owed = match &outcome {
+                Ok(verdict) if verdict.suspects.is_empty() => entry.visits_owed.saturating_sub(1),
+                _ => VISITS_AFTER_SUSPICION,
+            };
+            match outcome {
+                Ok(verdict) if entry.visits_owed == 0 && !verdict.is_open => {}
                 outcome => {
                     self.due.insert(key, task);
                     match outcome {

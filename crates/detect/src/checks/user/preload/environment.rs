@@ -20,8 +20,9 @@ pub(super) struct Notes {
     /// Whether all of the environment was in memory when it was read.
     is_read: bool,
     libraries: Vec<Library>,
-    /// The size of the process's code when the libraries were last sought in it.
-    code_pages: Option<u64>,
+    /// The size of the process's code the last two times that the libraries were sought in it. The
+    /// first time, its regions may have been older than that size.
+    code_pages: [Option<u64>; 2],
 }
 
 /// One that is outside the system's folders, or that is named without a folder and so may be.
@@ -46,15 +47,15 @@ impl Notes {
                 return Ok(Verdict::OPEN);
             }
             let (environment, is_read) = space.environment(MAX_ENVIRONMENT)?;
-            *self = Self { is_read, libraries: libraries(&environment), code_pages: None };
+            *self = Self { is_read, libraries: libraries(&environment), code_pages: [None; 2] };
         }
         if self.libraries.is_empty() {
             return Ok(Verdict::default());
         }
         let code_pages = Some(space.outline()?.code_pages);
-        if self.code_pages != code_pages {
+        if self.code_pages != [code_pages; 2] {
             self.seek(files, space)?;
-            self.code_pages = code_pages;
+            self.code_pages = [self.code_pages[1], code_pages];
         }
         let suspects = self.libraries.iter().filter(|library| library.is_suspect());
         Ok(suspects.filter_map(|library| library.finding(look, held)).collect())
