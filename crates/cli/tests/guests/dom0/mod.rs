@@ -26,19 +26,29 @@ use crate::support::{PROGRAM, Result};
 fn pv_and_pvh_on_xen_4_17() -> Result {
     life::serve_if_in_dom0();
     vcpus::describe_if_in_dom0();
-    perform(Release::V4_17, &[(Pv, Kernel::V6_12), (Pvh, Kernel::V6_1)])
+    perform(Release::V4_17, &[(Pv, Kernel::V6_12), (Pvh, Kernel::V6_1)], Length::Quick)
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_scene_without_hvm_on_xen_4_17() -> Result {
+    perform(Release::V4_17, &[(Pv, Kernel::V6_12), (Pvh, Kernel::V6_1)], Length::Whole)
 }
 
 #[test]
 #[ignore = "slow"]
 fn hvm_on_xen_4_17() -> Result {
-    perform(Release::V4_17, &[(Hvm, Kernel::V6_1)])
+    perform(Release::V4_17, &[(Hvm, Kernel::V6_1)], Length::Whole)
 }
 
 #[test]
 #[ignore = "slow"]
 fn every_type_on_xen_4_20() -> Result {
-    perform(Release::V4_20, &[(Pv, Kernel::V6_1), (Pvh, Kernel::V6_12), (Hvm, Kernel::V6_12)])
+    perform(
+        Release::V4_20,
+        &[(Pv, Kernel::V6_1), (Pvh, Kernel::V6_12), (Hvm, Kernel::V6_12)],
+        Length::Whole,
+    )
 }
 
 #[test]
@@ -134,7 +144,14 @@ impl<'a> Stage<'a> {
     }
 }
 
-fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
+#[derive(PartialEq)]
+enum Length {
+    /// Without the scenes that wait for leases to end, or boot a guest again.
+    Quick,
+    Whole,
+}
+
+fn perform(release: Release, guests: &[(GuestType, Kernel)], length: Length) -> Result {
     let mut host = Host::new(release, guests[0].1, PROGRAM);
     host.kernels
         .extend(guests.iter().map(|guest| guest.1).filter(|&kernel| kernel != guests[0].1).take(1));
@@ -178,8 +195,10 @@ fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
     if host.with_hvm {
         on_each!(dump::a_dump_is_read_and_the_guest_runs_on);
     }
-    scene!(mappings::a_minute_of_forks_sees_no_pause, &stages, "all");
-    on_each!(mappings::a_balloon_is_neither_held_up_nor_misread);
+    if length == Length::Whole {
+        scene!(mappings::a_minute_of_forks_sees_no_pause, &stages, "all");
+        on_each!(mappings::a_balloon_is_neither_held_up_nor_misread);
+    }
     for stage in &mut stages {
         let name = stage.config.name.clone();
         // A PV guest's frames are the machine's, so none can be swapped; and only it has a list.
@@ -190,11 +209,9 @@ fn perform(release: Release, guests: &[(GuestType, Kernel)]) -> Result {
             scene!(mappings::a_page_that_is_swapped_unseen_is_found_again, stage, name);
         }
     }
-    on_each!(
-        life::pause_save_and_restore_are_reported,
-        life::a_reboot_is_followed,
-        life::a_crash_is_reported_and_its_remains_are_read,
-        life::no_zombie_stays
-    );
+    if length == Length::Whole {
+        on_each!(life::pause_save_and_restore_are_reported, life::a_reboot_is_followed);
+    }
+    on_each!(life::a_crash_is_reported_and_its_remains_are_read, life::no_zombie_stays);
     played.verdict()
 }
