@@ -3,8 +3,9 @@ TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 
 OOH_PACKAGES := g++ patch pkg-config libcap-dev libnet1-dev libnl-3-dev libprotobuf-c-dev libprotobuf-dev \
 	protobuf-c-compiler protobuf-compiler uuid-dev libtkrzw-dev liblz4-dev liblzma-dev libzstd-dev zlib1g-dev
+XEN_PACKAGES := flex bison python3
 
-.PHONY: build deb demo demo-xen ooh ooh-build ooh-install libvmi libvmi-install study test test-slow fuzz arm64 bench bpbench lint setup kernels python
+.PHONY: build deb demo demo-xen ooh epml ooh-build ooh-install libvmi libvmi-install study test test-slow fuzz arm64 bench bpbench lint setup kernels python
 
 build:
 	$(CARGO) build --release --locked
@@ -23,6 +24,12 @@ ooh:
 	@lab/setup.sh $(OOH_PACKAGES)
 	$(CARGO) build --release --locked --package exoscope-ooh-tools --lib --bins --example compare
 	$(TARGET_DIR)/release/examples/compare $(TARGET_DIR)/release/exoscope-ooh
+
+epml:
+	@lab/setup.sh $(OOH_PACKAGES) $(XEN_PACKAGES)
+	$(CARGO) build --release --locked --package exoscope-ooh-tools --lib --bins --example compare
+	$(if $(ONLY),,$(CARGO) test --release --locked --package exoscope-ooh-tools --test guests -- --ignored --nocapture epml::suite)
+	$(TARGET_DIR)/release/examples/compare $(TARGET_DIR)/release/exoscope-ooh epml
 
 ooh-build:
 	$(CARGO) build --release --locked --package exoscope-ooh-tools
@@ -48,7 +55,7 @@ test: kernels python
 
 test-slow: kernels python
 	@lab/setup.sh git mmdebstrap uidmap fakeroot bzip2 lz4 g++ systemd-container dpkg-dev \
-		flex bison bc libelf-dev libssl-dev
+		$(XEN_PACKAGES) bc libelf-dev libssl-dev
 	$(CARGO) test --workspace --locked -- --ignored
 
 fuzz:

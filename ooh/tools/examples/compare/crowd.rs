@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use exoscope_lab::xen::Dom0;
 
 use crate::applications::milliseconds;
-use crate::rig::{METHODS, Rig, numbers};
+use crate::rig::{Rig, numbers};
 use crate::table::Table;
 
 const GUESTS: usize = 5;
@@ -22,7 +22,7 @@ pub fn measure(rig: &Rig, dom0: &Dom0) -> Result<String> {
     for count in 1..=GUESTS {
         eprintln!("guests: {count}");
         crowd.push(rig.guest(dom0, &format!("guest-{count}"), rig.sizes.crowd_guest_mib())?);
-        let tracked = METHODS.map(|(row, method)| (row, "ooh", method));
+        let tracked = rig.methods().map(|(row, method)| (row, "ooh", method));
         for (row, collector, method) in [("Boehm, full", "full", "")].into_iter().chain(tracked) {
             // Every guest has Xen's wall clock.
             let [now] = numbers(&crowd[0].guest, "date +%s")?;
@@ -34,7 +34,7 @@ pub fn measure(rig: &Rig, dom0: &Dom0) -> Result<String> {
             crowd.iter().try_for_each(|served| served.guest.run(&command).map(drop))?;
             let mut longest = 0;
             for served in &crowd {
-                let [_, whole, _, _] = numbers(&served.guest, "wait $!; cat /tmp/result")?;
+                let [_, whole, ..] = numbers::<5>(&served.guest, "wait $!; cat /tmp/result")?;
                 longest = longest.max(whole);
             }
             table.add(row, milliseconds(longest) / count as f64);

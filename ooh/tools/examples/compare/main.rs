@@ -1,11 +1,12 @@
 //! Compares the ways to track dirty pages, on Xen. `make ooh` runs it.
 //!
-//! Its one argument is the command `exoscope-ooh`. The variables `ON`, `SIZES` and `ONLY` are described
-//! in `docs/dirty-pages-performance.md`.
+//! Its first argument is the command `exoscope-ooh`, and `make epml` adds `epml`. The variables `ON`,
+//! `SIZES` and `ONLY` are described in `docs/dirty-pages-performance.md`.
 
 mod applications;
 mod array;
 mod crowd;
+mod exits;
 mod rig;
 mod sizes;
 mod table;
@@ -16,7 +17,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail};
 use exoscope_lab::Kernel;
 use exoscope_lab::ooh::Kit;
-use exoscope_lab::xen::{Dom0, Processor};
+use exoscope_lab::xen::{Dom0, Epml, Processor};
 
 use crate::rig::Rig;
 use crate::sizes::Sizes;
@@ -26,7 +27,7 @@ type Group = (&'static str, fn(&Rig, &Dom0) -> Result<String>);
 /// Each list gets a machine of its own. On Bochs they run at once, since its counts do not depend on
 /// the host.
 const MACHINES: [&[Group]; 2] = [
-    &[("array", array::measure), ("guests", crowd::measure)],
+    &[("exits", exits::measure), ("array", array::measure), ("guests", crowd::measure)],
     &[("criu", applications::checkpoints), ("boehm", applications::collections)],
 ];
 
@@ -56,11 +57,17 @@ fn compare() -> Result<()> {
         bail!("ONLY has {word:?}; the groups are {}", names.join(", "));
     }
     let command = env::args_os().nth(1).context("name the command exoscope-ooh")?;
-    processor.fetch()?;
-    let rig = Rig { kit: Kit::new(command, Kernel::V6_12)?, processor, sizes };
+    let has_epml = env::args_os().nth(2).is_some_and(|word| word == "epml");
+    match (has_epml, processor) {
+        (true, Processor::Amd) => bail!("ON is qemu, and only Bochs has EPML"),
+        (true, Processor::Intel) => Epml::WHOLE.fetch()?,
+        (false, _) => processor.fetch()?,
+    }
+    let rig = Rig { kit: Kit::new(command, Kernel::V6_12)?, processor, sizes, has_epml };
     let run = |groups: &[Group]| -> Result<String> {
         let is_chosen = |(name, _): &&Group| {
-            only.is_empty() || only.split_whitespace().any(|word| word == *name)
+            let is_usual = has_epml || *name != "exits";
+            only.is_empty() && is_usual || only.split_whitespace().any(|word| word == *name)
         };
         let groups: Vec<_> = groups.iter().filter(is_chosen).collect();
         let Some(dom0) = (!groups.is_empty()).then(|| rig.boot()).transpose()? else {

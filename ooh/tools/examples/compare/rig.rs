@@ -2,16 +2,17 @@
 
 use anyhow::{Context, Result};
 use exoscope_lab::ooh::{Kit, serve};
-use exoscope_lab::xen::{Config, Dom0, Domain, GuestType, Host, Job, Processor, Release};
+use exoscope_lab::xen::{Config, Dom0, Domain, Epml, GuestType, Host, Job, Processor, Release};
 use exoscope_lab::{Kernel, Shell};
 
 use crate::sizes::Sizes;
 
 /// Each row's name, and libooh's for the method.
-pub const METHODS: [(&str, &str); 4] = [
+const METHODS: [(&str, &str); 5] = [
     ("soft-dirty", "soft-dirty"),
     ("userfaultfd", "userfaultfd"),
     ("PAGEMAP_SCAN", "pagemap-scan"),
+    ("EPML", "epml"),
     ("SPML", "spml"),
 ];
 
@@ -22,6 +23,7 @@ pub struct Rig {
     pub kit: Kit,
     pub processor: Processor,
     pub sizes: Sizes,
+    pub has_epml: bool,
 }
 
 /// A guest with the module, and its service.
@@ -33,24 +35,38 @@ pub struct Served<'a> {
 impl Rig {
     pub fn boot(&self) -> Result<Dom0> {
         let guest_mib = self.sizes.host_mib();
-        Host { processor: self.processor, guest_mib, ..self.kit.host(Release::V4_17)? }.boot()
+        let epml = if self.has_epml { Epml::WHOLE } else { Epml::default() };
+        Host { processor: self.processor, guest_mib, epml, ..self.kit.host(Release::V4_17)? }.boot()
+    }
+
+    pub fn methods(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        METHODS.into_iter().filter(|&(_, method)| self.has_epml || method != "epml")
     }
 
     pub fn guest<'a>(&self, dom0: &'a Dom0, name: &str, mib: u64) -> Result<Served<'a>> {
         let mut guest = dom0.create(&Config {
             name: name.into(),
             mib,
+            settings: if self.has_epml { Epml::ALLOW } else { "" }.into(),
             ..Config::new(GuestType::Pvh, Kernel::V6_12)
         })?;
         guest.wait_without_limit();
         // Only large guests get huge pages by themselves, which would make the sizes unlike.
         guest.run("mount -t tmpfs -o size=90% tmpfs /tmp && ip link set lo up && insmod /fixtures/ooh.ko && \
                    echo never >/sys/kernel/mm/transparent_hugepage/enabled")?;
+        if self.has_epml {
+            guest.run("insmod /fixtures/epml.ko")?;
+        }
         Ok(Served { _service: serve(dom0, name, 1)?.0, guest })
     }
 
     pub fn description(&self) -> &'static str {
         match self.processor {
+            Processor::Intel if self.has_epml => {
+                "Emulated: Xen 4.17 on Bochs, both patched for EPML, and Linux 6.12. One processor runs the guests, dom0 and Xen.\n\
+                 Its clock counts instructions, 100,000 to the millisecond, so a fault or an exit costs only its code,\n\
+                 and a miss in a TLB or the processor's store to a log costs nothing."
+            }
             Processor::Intel => {
                 "Emulated: Xen 4.17 on Bochs, with PML, and Linux 6.12. One processor runs the guests, dom0 and Xen.\n\
                  Its clock counts instructions, 100,000 to the millisecond, so a fault or an exit costs only its code."

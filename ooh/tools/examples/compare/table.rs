@@ -2,6 +2,17 @@
 
 use std::fmt;
 
+/// A figure beside its target.
+pub fn verdict(figure: f64, most: f64) -> String {
+    let outcome = if figure <= most { "met" } else { "MISSED" };
+    format!("{figure:.2} (target: at most {most}, {outcome})")
+}
+
+/// By how many percent the first is longer.
+pub fn excess(time: u64, baseline: u64) -> f64 {
+    100.0 * (time as f64 / baseline as f64 - 1.0)
+}
+
 pub struct Table {
     title: String,
     rows: Vec<Vec<String>>,
