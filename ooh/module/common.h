@@ -49,6 +49,7 @@ struct ooh_moves {
 	void (*on_exit)(struct ooh_moves *moves);
 };
 
+int ooh_moves_init(struct ooh_moves *moves);
 int ooh_moves_open(struct ooh_moves *moves, struct mm_struct *mm);
 void ooh_moves_close(struct ooh_moves *moves);
 void ooh_moves_add(struct ooh_moves *moves, u64 start, u64 end);

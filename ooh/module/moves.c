@@ -7,6 +7,7 @@
 #include "common.h"
 
 #define MOST_MOVES 16384
+#define RECENT_MOVES 16
 
 static bool keeps_frames(const struct mmu_notifier_range *range)
 {
@@ -22,10 +23,19 @@ static void add_locked(struct ooh_moves *moves, u64 start, u64 end)
 		moves->has_overflowed = true;
 }
 
+/* A program that takes turns among a few buffers does not fill the list. */
 void ooh_moves_add(struct ooh_moves *moves, u64 start, u64 end)
 {
+	bool is_known = false;
+
 	raw_spin_lock(&moves->lock);
-	add_locked(moves, start, end);
+	for (size_t back = 1; back <= min_t(size_t, moves->spans.count, RECENT_MOVES) && !is_known; back++) {
+		const struct ooh_span *span = &moves->spans.items[moves->spans.count - back];
+
+		is_known = span->start <= start && end <= span->end;
+	}
+	if (!is_known)
+		add_locked(moves, start, end);
 	raw_spin_unlock(&moves->lock);
 }
 
@@ -68,14 +78,19 @@ static const struct mmu_notifier_ops move_ops = {
 	.invalidate_range_end = on_end,
 };
 
+/* Makes a list to which only the caller adds. It frees the spans itself. */
+int ooh_moves_init(struct ooh_moves *moves)
+{
+	*moves = (struct ooh_moves){ .notifier.ops = &move_ops };
+	raw_spin_lock_init(&moves->lock);
+	return ooh_spans_reserve(&moves->spans, MOST_MOVES);
+}
+
 /* The caller must hold a reference to the memory's users. */
 int ooh_moves_open(struct ooh_moves *moves, struct mm_struct *mm)
 {
-	int error;
+	int error = ooh_moves_init(moves) ?: mmu_notifier_register(&moves->notifier, mm);
 
-	*moves = (struct ooh_moves){ .notifier.ops = &move_ops };
-	raw_spin_lock_init(&moves->lock);
-	error = ooh_spans_reserve(&moves->spans, MOST_MOVES) ?: mmu_notifier_register(&moves->notifier, mm);
 	if (error)
 		kvfree(moves->spans.items);
 	return error;

@@ -34,11 +34,13 @@ static inline void *granted(void *memory)
 #ifdef COLLECTED
 #define GC_THREADS
 #include <gc.h>
+#include <gc/gc_inline.h>
 #include <ooh-gc.h>
 
-#define allocate(size) granted(GC_MALLOC(size))
+/* On libooh the collector keeps no free lists for each thread, and the short way goes past them. */
+#define allocate(size) granted(ooh_gc.tracker ? GC_malloc_kind_global(size, GC_I_NORMAL) : GC_MALLOC(size))
 /* For what holds no pointer. It is not cleared. */
-#define allocate_plain(size) granted(GC_MALLOC_ATOMIC(size))
+#define allocate_plain(size) granted(ooh_gc.tracker ? GC_malloc_kind_global(size, GC_I_PTRFREE) : GC_MALLOC_ATOMIC(size))
 #define release(object) ((void)(object))
 #define milestone()
 

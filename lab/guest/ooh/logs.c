@@ -11,6 +11,7 @@
 #include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 
 #define READ_WRITE (PROT_READ | PROT_WRITE)
@@ -59,15 +60,15 @@ static void write_half(char *area, long first, long pages)
 		++*(volatile char *)(area + page * PAGE);
 }
 
-/* Writes to so many pages, to the same again, and then to two of the others. */
+/* Writes to so many pages, and then to two of the others. It does all that twice. */
 static void fills(void)
 {
 	char *area = filled(2 * number);
 	struct ooh_tracker *tracker = start(0);
 
-	for (int round = 0; round < 3; round++) {
-		write_half(area, round / 2, round < 2 ? 2 * number : 4);
-		judge(tracker, area, round / 2, round < 2 ? 2 * number : 4);
+	for (int round = 0; round < 4; round++) {
+		write_half(area, round % 2, round % 2 ? 4 : 2 * number);
+		judge(tracker, area, round % 2, round % 2 ? 4 : 2 * number);
 	}
 }
 
@@ -129,6 +130,20 @@ static void is_filled(void)
 	tracker = start(0);
 	MUST(ioctl(handler, UFFDIO_COPY, &copy) | close(handler));
 	judge(tracker, area, 0, 2);
+}
+
+/* The kernel writes for another process, by turns to two places, more often than a list could hold. */
+static void takes_turns(void)
+{
+	char *area = filled(4);
+	struct ooh_tracker *tracker = start(0);
+
+	for (long turn = 0; turn < 17000; turn++) {
+		struct iovec from = { &turn, sizeof(turn) }, to = { area + turn % 2 * 2 * PAGE, sizeof(turn) };
+
+		MUST(process_vm_writev(getpid(), &from, 1, &to, 1, 0));
+	}
+	judge(tracker, area, 0, 4);
 }
 
 /* Lists of free pages that belong to a vCPU are not in this count until they are drained. */
@@ -193,7 +208,8 @@ int main(int count, char **words)
 	static const struct {
 		const char *name;
 		void (*play)(void);
-	} scenes[] = { SCENE(fills), SCENE(wraps), SCENE(wanders), SCENE(is_filled), SCENE(is_killed) };
+	} scenes[] = { SCENE(fills), SCENE(wraps), SCENE(wanders), SCENE(is_filled), SCENE(is_killed),
+		       SCENE(takes_turns) };
 
 	number = count > 2 ? atol(words[2]) : 0;
 	for (size_t index = 0; count > 1 && index < sizeof(scenes) / sizeof(*scenes); index++)

@@ -1,11 +1,12 @@
 /*
- * prove [-o] [-t] [-b] [-s SEED] [-r ROUNDS | -u FILE] METHOD...
+ * prove [-o] [-t] [-b] [-p] [-s SEED] [-r ROUNDS | -u FILE] METHOD...
  *
  * Has threads change an arena at random, and compares each page with a copy to see whether libooh named
  * it. Each method gets a tracker with a copy of its own, and every second one tracks only ranges.
  *
  *   -o  the threads run in another process    -b  ignores some ranges, to show that a miss is seen
  *   -t  has a page of hugetlbfs               -u  goes on until the file exists
+ *   -p  the threads keep to different processors
  */
 #include "arena.h"
 
@@ -45,12 +46,15 @@ static struct {
 
 static struct witness witnesses[8];
 static int witness_count, memory;
-static bool is_blind;
+static bool is_blind, is_spread;
 
 static void *write_on(void *number)
 {
 	uint64_t seed = (uint64_t)number;
+	cpu_set_t own = { { 1UL << seed % MIN(sysconf(_SC_NPROCESSORS_ONLN), WRITERS) } };
 
+	if (is_spread)
+		MUST(sched_setaffinity(0, sizeof(own), &own));
 	for (;;) {
 		pthread_barrier_wait(&plan->begin);
 		for (int step = 0; plan->steps ? step < plan->steps : !plan->is_stopping; step++) {
@@ -237,9 +241,10 @@ int main(int count, char **words)
 	pid_t pid = getpid();
 	char path[40];
 
-	while ((option = getopt(count, words, "otbs:r:u:")) != -1) {
+	while ((option = getopt(count, words, "otbps:r:u:")) != -1) {
 		is_other |= option == 'o';
 		is_blind |= option == 'b';
+		is_spread |= option == 'p';
 		arena.has_hugetlb |= option == 't';
 		seed = option == 's' ? strtoull(optarg, NULL, 10) : seed;
 		rounds = option == 'r' ? atoi(optarg) : rounds;

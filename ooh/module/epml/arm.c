@@ -35,31 +35,34 @@ static bool is_pinned(unsigned long frame)
 	return others > folio_mapcount(folio);
 }
 
-static void arm_huge(void *pinned, void *entry, unsigned long frame, unsigned long at, unsigned long end)
+static void arm_huge(void *context, void *entry, unsigned long frame, unsigned long at, unsigned long end)
 {
+	struct epml_pin_search *search = context;
+
 	clear_bit(LOGGED_BIT, entry);
-	if (pinned && is_pinned(frame))
-		ooh_spans_add(pinned, at, end);
+	if (search && is_pinned(frame))
+		ooh_spans_add(search->found, at, end);
 }
 
-static void arm_entries(void *pinned, pte_t *first, unsigned long at, unsigned long end)
+static void arm_entries(void *context, pte_t *first, unsigned long at, unsigned long end)
 {
+	struct epml_pin_search *search = context;
 	pte_t *pte, *last = first + ((end - at) >> PAGE_SHIFT);
 
 	/* An entry for swap has its own use for the bit. */
 	for (pte = first; pte < last; pte++)
 		if (pte_present(*pte))
 			clear_bit(LOGGED_BIT, (unsigned long *)pte);
-	for (pte = first; pinned && pte < last; pte++, at += PAGE_SIZE)
-		if (pte_present(*pte) && is_pinned(pte_pfn(*pte)))
-			ooh_spans_add(pinned, at, at + PAGE_SIZE);
+	for (pte = first; search && pte < last; pte++, at += PAGE_SIZE)
+		if (pte_present(*pte) ? is_pinned(pte_pfn(*pte)) : search->were_pinned && !pte_none(*pte))
+			ooh_spans_add(search->found, at, at + PAGE_SIZE);
 }
 
 /*
- * Arms the private pages of the spans from `first` on. With a list, it adds those that are pinned. The
+ * Arms the private pages of the spans from `first` on. With a search, it adds those that are pinned. The
  * caller holds the memory's lock for reading, and flushes afterwards.
  */
-int epml_arm(struct mm_struct *mm, const struct ooh_spans *spans, size_t first, struct ooh_spans *pinned)
+int epml_arm(struct mm_struct *mm, const struct ooh_spans *spans, size_t first, struct epml_pin_search *search)
 {
 	struct vm_area_struct *vma = NULL;
 
@@ -72,13 +75,13 @@ int epml_arm(struct mm_struct *mm, const struct ooh_spans *spans, size_t first, 
 				vma = find_vma(mm, at);
 			if (!vma || vma->vm_start >= span->end)
 				break;
-			if (pinned && ooh_spans_reserve(pinned, PTRS_PER_PTE))
+			if (search && ooh_spans_reserve(search->found, PTRS_PER_PTE))
 				return -ENOMEM;
 			if (vma->vm_flags & VM_MAYSHARE)
 				at = vma->vm_end;
 			else
 				at = ooh_visit_some(mm, max(at, vma->vm_start), min_t(u64, span->end, vma->vm_end),
-						    arm_huge, arm_entries, pinned);
+						    arm_huge, arm_entries, search);
 			if (need_resched() && (cond_resched(), fatal_signal_pending(current)))
 				return -EINTR;
 		}

@@ -11,11 +11,11 @@ struct tracker {
 	struct list_head link;
 	kuid_t user;
 	struct epml_ring ring;
-	/* Null until it tracks. */
+	/* Held while it starts to track. Until then there is no subject. */
+	struct mutex lock;
 	struct epml_subject *subject;
 };
 
-/* Its lock is also held while a subject gains or loses a tracker. */
 static LIST_HEAD(trackers);
 static DEFINE_MUTEX(trackers_lock);
 
@@ -25,10 +25,9 @@ static int join(struct tracker *tracker, struct mm_struct *mm)
 
 	if (tracker->subject)
 		return -EBUSY;
-	subject = epml_subject_open(mm);
+	subject = epml_subject_join(mm, &tracker->ring);
 	if (IS_ERR(subject))
 		return PTR_ERR(subject);
-	epml_subject_join(subject, &tracker->ring);
 	smp_store_release(&tracker->subject, subject);
 	return 0;
 }
@@ -43,10 +42,10 @@ static int track(struct tracker *tracker, struct epml_start __user *argument)
 	mm = ooh_memory_of(descriptor);
 	if (IS_ERR(mm))
 		return PTR_ERR(mm);
-	error = mutex_lock_killable(&trackers_lock);
+	error = mutex_lock_killable(&tracker->lock);
 	if (!error) {
 		error = join(tracker, mm);
-		mutex_unlock(&trackers_lock);
+		mutex_unlock(&tracker->lock);
 	}
 	mmput(mm);
 	return error;
@@ -89,6 +88,7 @@ static int on_open(struct inode *inode, struct file *file)
 	if (!tracker)
 		return -ENOMEM;
 	tracker->user = current_euid();
+	mutex_init(&tracker->lock);
 	mutex_lock(&trackers_lock);
 	list_for_each_entry(other, &trackers, link)
 		of_user += uid_eq(other->user, tracker->user);
@@ -110,9 +110,9 @@ static int on_release(struct inode *inode, struct file *file)
 
 	mutex_lock(&trackers_lock);
 	list_del(&tracker->link);
+	mutex_unlock(&trackers_lock);
 	if (tracker->subject)
 		epml_subject_part(tracker->subject, &tracker->ring);
-	mutex_unlock(&trackers_lock);
 	epml_ring_free(&tracker->ring);
 	kfree(tracker);
 	return 0;

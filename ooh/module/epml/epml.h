@@ -26,12 +26,13 @@ struct epml_log {
 	raw_spinlock_t lock;
 	/* Those with room, of which the begun ones come first, and those that await a collection. */
 	struct list_head open, filled;
-	unsigned long epoch, segments, room;
+	unsigned long epoch, room;
 	enum ooh_lapse lapse;
 };
 
 void epml_log_init(struct epml_log *log, struct mm_struct *mm);
 void epml_log_free(struct epml_log *log);
+void epml_log_provide(struct epml_log *log, unsigned long pages);
 bool epml_log_grow(struct epml_log *log, gfp_t flags);
 struct epml_segment *epml_log_take(struct epml_log *log);
 void epml_log_return(struct epml_log *log, struct epml_segment *segment, enum ooh_lapse lapse);
@@ -58,7 +59,13 @@ int epml_vector_open(struct epml_vector *vector, unsigned int cpu, irq_handler_t
 void epml_vector_close(struct epml_vector *vector);
 
 /* arm.c: makes the processor log pages again. */
-int epml_arm(struct mm_struct *mm, const struct ooh_spans *spans, size_t first, struct ooh_spans *pinned);
+struct epml_pin_search {
+	struct ooh_spans *found;
+	/* Linux can unmap a page that a reader of a file still holds. With this, such an address counts too. */
+	bool were_pinned;
+};
+
+int epml_arm(struct mm_struct *mm, const struct ooh_spans *spans, size_t first, struct epml_pin_search *search);
 void epml_flush(struct mm_struct *mm);
 
 /* pins.c: the writes that go past a process's page tables. */
@@ -85,7 +92,9 @@ void epml_ring_tell(struct epml_ring *ring, struct epml_harvest *harvest);
 /* subject.c: a tracked process. It has one bit for each page, so all its trackers share one log. */
 struct epml_subject {
 	struct epml_log log;
-	struct ooh_moves moves;
+	/* The addresses that have lost their frame, and those that have been pinned. */
+	struct ooh_moves moves, pins;
+	unsigned int trackers;
 	atomic_t has_stopped;
 	struct mutex lock;
 	struct list_head rings;
@@ -93,12 +102,14 @@ struct epml_subject {
 	struct ooh_spans areas, pinned;
 	/* What a collection works in. */
 	struct ooh_spans next_areas, found;
-	unsigned long missed_pins;
+	/* The count of missed probes at the last two collections. */
+	unsigned long missed_pins[2];
 };
 
-struct epml_subject *epml_subject_open(struct mm_struct *mm);
-void epml_subject_join(struct epml_subject *subject, struct epml_ring *ring);
+struct epml_subject *epml_subject_join(struct mm_struct *mm, struct epml_ring *ring);
 void epml_subject_part(struct epml_subject *subject, struct epml_ring *ring);
+
+/* collect.c: one collection. */
 int epml_subject_collect(struct epml_subject *subject, struct epml_ring *ring, struct epml_harvest *harvest);
 
 #endif

@@ -31,15 +31,21 @@ void epml_log_free(struct epml_log *log)
 	}
 }
 
+static u32 full_size(void)
+{
+	return clamp(READ_ONCE(log_entries), LOG_RESERVE + 8U, 32768U);
+}
+
 /* Adds a segment, which is smaller where memory is in pieces. */
 bool epml_log_grow(struct epml_log *log, gfp_t flags)
 {
-	u32 size = clamp(READ_ONCE(log_entries), LOG_RESERVE + 8U, 32768U);
+	u32 size = full_size();
 	struct epml_segment *segment;
 	unsigned long interrupts;
 
 	flags |= __GFP_NOWARN | __GFP_NORETRY;
-	if (READ_ONCE(log->segments) >= READ_ONCE(most_logs) || !(segment = kzalloc(sizeof(*segment), flags)))
+	if (READ_ONCE(log->room) >= (u64)READ_ONCE(most_logs) * (size - LOG_RESERVE) ||
+	    !(segment = kzalloc(sizeof(*segment), flags)))
 		return false;
 	while (!(segment->entries = (u64 *)__get_free_pages(flags, get_order(size * sizeof(u64)))) &&
 	       size * sizeof(u64) > PAGE_SIZE)
@@ -51,10 +57,22 @@ bool epml_log_grow(struct epml_log *log, gfp_t flags)
 	segment->size = size;
 	raw_spin_lock_irqsave(&log->lock, interrupts);
 	list_add_tail(&segment->link, &log->open);
-	log->segments++;
 	log->room += size - LOG_RESERVE;
 	raw_spin_unlock_irqrestore(&log->lock, interrupts);
 	return true;
+}
+
+/*
+ * With room for each of its pages, and a spare segment to go on in during a collection, the process
+ * allocates nothing. On a real-time kernel it could not, so each vCPU gets a begun one and a spare.
+ */
+void epml_log_provide(struct epml_log *log, unsigned long pages)
+{
+	unsigned long spares = IS_ENABLED(CONFIG_PREEMPT_RT) ? 2 * num_online_cpus() : 1;
+
+	while (READ_ONCE(log->room) <= pages + spares * (full_size() - LOG_RESERVE) &&
+	       epml_log_grow(log, GFP_KERNEL_ACCOUNT))
+		;
 }
 
 /* Interrupts must be off, here and for the return. */
@@ -140,6 +158,6 @@ void epml_log_reopen(struct epml_log *log, struct list_head *filled)
 	list_for_each_entry(segment, filled, link)
 		segment->used = 0;
 	raw_spin_lock_irq(&log->lock);
-	list_splice_tail(filled, &log->open);
+	list_splice_tail_init(filled, &log->open);
 	raw_spin_unlock_irq(&log->lock);
 }

@@ -8,8 +8,8 @@
 
 #include <linux/kprobes.h>
 
-/* So many calls for tracked processes can sleep in one function at once. */
-#define MOST_CALLS 256
+/* So many calls can sleep in one function at once. */
+#define MOST_CALLS 1024
 
 /* The positions of its arguments. If the address is not first, the memory is. */
 struct pinner {
@@ -30,15 +30,13 @@ static struct pinner pinners[] = {
 	{ "get_user_pages_fast_only", 0, 2 },
 };
 
-/* Returns 0 to see the return too. */
+/* Returns 0 to see the return too, by when the process may have gained its first tracker. */
 static int on_call(struct kretprobe_instance *instance, struct pt_regs *regs)
 {
 	struct kretprobe *probe = get_kretprobe(instance);
 	struct pinner *pinner = container_of(probe, struct pinner, probe);
 	struct call *call = (struct call *)instance->data;
-	unsigned long interrupts;
 	struct mm_struct *mm;
-	bool is_tracked;
 
 	if (!probe || !(regs_get_kernel_argument(regs, pinner->flags) & FOLL_WRITE))
 		return 1;
@@ -46,10 +44,7 @@ static int on_call(struct kretprobe_instance *instance, struct pt_regs *regs)
 	if (!mm)
 		return 1;
 	*call = (struct call){ __pa(mm->pgd), regs_get_kernel_argument(regs, pinner->address) };
-	local_irq_save(interrupts);
-	is_tracked = epml_log_at(call->table);
-	local_irq_restore(interrupts);
-	return !is_tracked;
+	return 0;
 }
 
 /* Only now are the pages pinned, so no collection can find the note and not the pin. */
@@ -65,7 +60,7 @@ static int on_return(struct kretprobe_instance *instance, struct pt_regs *regs)
 	local_irq_save(interrupts);
 	log = pages > 0 ? epml_log_at(call->table) : NULL;
 	if (log)
-		ooh_moves_add(&container_of(log, struct epml_subject, log)->moves, start, start + pages * PAGE_SIZE);
+		ooh_moves_add(&container_of(log, struct epml_subject, log)->pins, start, start + pages * PAGE_SIZE);
 	local_irq_restore(interrupts);
 	return 0;
 }

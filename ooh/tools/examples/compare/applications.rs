@@ -62,7 +62,9 @@ pub fn checkpoints(rig: &Rig, dom0: &Dom0) -> Result<String> {
     }
     let mut text = tables.map(|table| table.to_string()).concat();
     if rig.has_epml {
-        for (index, when) in ["between checkpoints", "with its time frozen"].into_iter().enumerate()
+        for (index, when) in ["between checkpoints", "with its time frozen, as the paper counts"]
+            .into_iter()
+            .enumerate()
         {
             let (mean, worst) = mean_and_worst(&epml, index);
             text += &format!(
@@ -115,12 +117,12 @@ pub fn collections(rig: &Rig, dom0: &Dom0) -> Result<String> {
     }
     let mut text = tables.map(|table| table.to_string()).concat();
     if rig.has_epml {
-        let baselines = ["generations with pages for free", "full collections"];
+        let baselines =
+            ["by the time in libooh alone", "against full collections, as the paper counts"];
         for (index, baseline) in baselines.into_iter().enumerate() {
             let worst = verdict(mean_and_worst(&epml, index).1, PAPER_BOEHM_WORST);
-            text += &format!(
-                "% that a program is slowed under EPML, against {baseline}: at worst {worst}\n"
-            );
+            text +=
+                &format!("% that a program is slowed under EPML, {baseline}: at worst {worst}\n");
         }
     }
     Ok(text)

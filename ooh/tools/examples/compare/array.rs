@@ -31,6 +31,7 @@ pub fn measure(rig: &Rig, dom0: &Dom0) -> Result<String> {
     let mut reverse = table("SPML's reverse mapping, beside one read of the pagemap");
     let (mut slowdown, mut worst_slowdown) =
         (Table::new("Array, what EPML adds", cases.iter().map(name)), 0.0_f64);
+    let mut collections = HashMap::new();
     let (mut mapping_ratio, mut dense_ratio, mut sparse_ratio) = (0.0, 0.0_f64, 0.0_f64);
     let rows: Vec<_> = [("untracked", "none")].into_iter().chain(rig.methods()).collect();
     for cases in cases.chunk_by(|a, b| a.0 == b.0) {
@@ -67,6 +68,9 @@ pub fn measure(rig: &Rig, dom0: &Dom0) -> Result<String> {
             } else if method == "epml" {
                 let percent = 100.0 * (pass / untracked[&every] - 1.0);
                 slowdown.add("% for the program", percent);
+                slowdown
+                    .add("% with the collection", percent + 100.0 * collection / untracked[&every]);
+                collections.insert((mib, every), collection * written);
                 slowdown.add("instructions to collect", collection * written);
                 worst_slowdown = worst_slowdown.max(percent);
             } else if method == "soft-dirty" {
@@ -97,9 +101,11 @@ pub fn measure(rig: &Rig, dom0: &Dom0) -> Result<String> {
     if rig.has_epml {
         text += &format!(
             "{slowdown}% that EPML slows the array, at worst: {}\n\
+             To collect one page in 10,000 of 1 GB, in % of the cost for all: {}\n\
              The paper's formula charges the program only for switches, of which there are none here, and the\n\
              tracker only for a copy of each entry. It gave 0.6% for both together.\n",
-            verdict(worst_slowdown, 1.0)
+            verdict(worst_slowdown, 1.0),
+            verdict(100.0 * collections[&(LARGEST, SPARSE[1])] / collections[&(LARGEST, 1)], 2.0)
         );
     }
     Ok(text)

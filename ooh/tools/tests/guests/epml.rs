@@ -70,10 +70,11 @@ fn every_limit_gives_all_dirty(guest: &Shell) -> Result<()> {
         (&[("log_entries", 512), ("most_logs", 4)], overflow),
     ] {
         let answers = with(guest, limits, || guest.run("logs fills 3000"))?;
-        assert_eq!(answers, [full, full, EXACT].join("\n"), "{limits:?}");
+        assert_eq!(answers, [full, EXACT, full, EXACT].join("\n"), "{limits:?}");
     }
     let answers = with(guest, &[("ring_spans", 1024)], || guest.run("logs wraps 300"))?;
     assert_eq!(answers, [EXACT; 12].join("\n"));
+    assert_eq!(guest.run("logs takes_turns")?, EXACT);
     assert_eq!(guest.run("edges overflows epml")?, "named, a log overflowed\nclean, complete");
     Ok(())
 }
@@ -206,8 +207,8 @@ fn two_vcpus_a_migration_and_the_collectors_own_test() -> Result<()> {
         let guest = &create(dom0, &pvh(Kernel::V6_12, &format!("{} vcpus=2;", Epml::ALLOW)))?;
         scenes.play("two vCPUs", || {
             assert_eq!(guest.run("logs wanders 2")?, [EXACT; 4].join("\n"));
-            no_change_is_missed_across_full_logs(guest, "-o -s 9")?;
-            uses::no_change_is_missed(guest, &[("-s 10", "epml")])
+            no_change_is_missed_across_full_logs(guest, "-o -p -s 9")?;
+            uses::no_change_is_missed(guest, &[("-p -s 10", "epml")])
         });
         scenes.play("a vCPU goes and comes", || {
             let ordeal = Ordeal(guest, "epml");
@@ -229,8 +230,11 @@ fn two_vcpus_a_migration_and_the_collectors_own_test() -> Result<()> {
         // The checker's copy and the log come along, so a page that the migration lost shows as a miss.
         dom0.run_long("xl migrate -s '' pvh 'xl migrate-receive'")?;
         guest.reconnect()?;
-        assert_eq!(guest.run("logs fills 3000")?, [EXACT; 3].join("\n"));
-        println!("{}", Ordeal(&guest, "epml").end()?);
+        assert_eq!(guest.run("logs fills 3000")?, [EXACT; 4].join("\n"));
+        let output = Ordeal(&guest, "epml").end()?;
+        // There is one lapse if the writer's tables were loaded at that moment.
+        assert!(output.matches("lapse").count() <= 1, "{output}");
+        assert_eq!(output.contains("lapse"), output.contains("restarted\nepml: complete again"));
         Ok(())
     });
     scenes.play("the kernel's log", || the_kernel_is_unharmed(&guest, "epml"));
@@ -258,8 +262,10 @@ fn on_other_kernels() -> Result<()> {
 #[ignore = "slow"]
 fn without_a_part_the_module_declines_and_the_guest_runs_as_before() -> Result<()> {
     let mut scenes = Scenes::default();
+    let nesting = format!("{} nestedhvm=1;", Epml::ALLOW);
     for (processor, hypervisor, settings, errno, cause) in [
         (true, true, "", 1, "this guest's configuration does not allow EPML"),
+        (true, true, &nesting, 1, "this guest's configuration does not allow EPML"),
         (true, false, Epml::ALLOW, 38, "this Xen lacks the patch for EPML"),
         (false, true, Epml::ALLOW, 95, "this host's processor has no EPML"),
     ] {
