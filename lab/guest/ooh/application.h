@@ -3,9 +3,10 @@
  * and calls `milestone` after each third of its work.
  *
  * Built with COLLECTED, it allocates from Boehm's collector, and the variable COLLECTOR says how that
- * runs: "full", "own" for its own write barrier, or "ooh". It prints the checksum, the nanoseconds of the
- * whole run, of the collector and of its asking libooh, and the number of collections. With START_AT, it
- * waits for that second of the wall clock and counts from there.
+ * runs: "full", "own" for its own write barrier, "ooh", or "direct" for full collections with the calls
+ * that "ooh" allocates by. It prints the checksum, the nanoseconds of the whole run, of the collector and
+ * of its asking libooh, and the number of collections. With START_AT, it waits for that second of the wall
+ * clock and counts from there.
  *
  * Built without, it prints a line at each milestone and waits for one, so that a checkpoint can be taken.
  */
@@ -37,10 +38,12 @@ static inline void *granted(void *memory)
 #include <gc/gc_inline.h>
 #include <ooh-gc.h>
 
-/* On libooh the collector keeps no free lists for each thread, and the short way goes past them. */
-#define allocate(size) granted(ooh_gc.tracker ? GC_malloc_kind_global(size, GC_I_NORMAL) : GC_MALLOC(size))
+/* On libooh the collector keeps no free lists for each thread, and the direct call goes past them. */
+static int is_direct;
+
+#define allocate(size) granted(is_direct ? GC_malloc_kind_global(size, GC_I_NORMAL) : GC_MALLOC(size))
 /* For what holds no pointer. It is not cleared. */
-#define allocate_plain(size) granted(ooh_gc.tracker ? GC_malloc_kind_global(size, GC_I_PTRFREE) : GC_MALLOC_ATOMIC(size))
+#define allocate_plain(size) granted(is_direct ? GC_malloc_kind_global(size, GC_I_PTRFREE) : GC_MALLOC_ATOMIC(size))
 #define release(object) ((void)(object))
 #define milestone()
 
@@ -74,7 +77,8 @@ static void prepare(void)
 		errx(1, "%s", ooh_error());
 	if (!strcmp(collector, "ooh"))
 		GC_set_on_collection_event(time_the_tracker);
-	if (!GC_is_incremental_mode() != !strcmp(collector, "full"))
+	is_direct = !strcmp(collector, "ooh") || !strcmp(collector, "direct");
+	if (!GC_is_incremental_mode() != (!strcmp(collector, "full") || !strcmp(collector, "direct")))
 		errx(1, "the collector does not run as %s", collector);
 	collector_time = collections = 0;
 }

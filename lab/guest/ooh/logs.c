@@ -146,17 +146,19 @@ static void takes_turns(void)
 	judge(tracker, area, 0, 4);
 }
 
-/* Lists of free pages that belong to a vCPU are not in this count until they are drained. */
+/* With the pages that each vCPU keeps at hand, and after the caches have given back what they can. */
 static long free_kib(void)
 {
-	FILE *file;
-	long kib;
+	long kib = 0, pages;
+	char line[200];
+	FILE *zones;
 
-	MUST(system("echo 1 >/proc/sys/vm/compact_memory; echo 1 >/proc/sys/vm/stat_refresh"));
-	file = fopen("/proc/meminfo", "r");
-	if (fscanf(file, "%*[^\n] MemFree: %ld", &kib) != 1)
-		errx(1, "no MemFree");
-	fclose(file);
+	MUST(system("echo 3 >/proc/sys/vm/drop_caches; echo 1 >/proc/sys/vm/stat_refresh"));
+	zones = fopen("/proc/zoneinfo", "r");
+	while (fgets(line, sizeof(line), zones))
+		if (sscanf(line, " pages free %ld", &pages) == 1 || sscanf(line, " count: %ld", &pages) == 1)
+			kib += pages * PAGE / 1024;
+	fclose(zones);
 	return kib;
 }
 

@@ -55,8 +55,8 @@ struct ooh_tracker;
 /*
  * Tracks a process, or with pid 0 the caller. With a count of 0 it tracks all its memory.
  *
- * The method is "soft-dirty", "userfaultfd", "pagemap-scan", "spml" or "epml". With NULL it is the one in the
- * variable OOH_METHOD, or else the best at hand.
+ * The method is "soft-dirty", "userfaultfd", "pagemap-scan", "spml" or "epml". With NULL it is the one in
+ * the variable OOH_METHOD, or else the best at hand.
  */
 struct ooh_tracker *ooh_start(pid_t pid, const char *method, const struct ooh_range *ranges,
 			      size_t count, unsigned flags);

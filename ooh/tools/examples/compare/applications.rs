@@ -83,6 +83,7 @@ fn mean_and_worst(rows: &[[f64; 2]], index: usize) -> (f64, f64) {
 }
 
 /// The rows Boehm are the collector by itself: with full collections, and with its own write barrier.
+/// The rows of libooh allocate by a direct call, so the baseline is the better of both ways.
 pub fn collections(rig: &Rig, dom0: &Dom0) -> Result<String> {
     let served = rig.guest(dom0, "boehm", rig.sizes.application_guest_mib())?;
     let mut tables = tables(
@@ -95,18 +96,23 @@ pub fn collections(rig: &Rig, dom0: &Dom0) -> Result<String> {
         ],
     );
     let mut epml = Vec::new();
-    let own = [("Boehm, full", "full", ""), ("Boehm", "own", "")];
+    let own =
+        [("Boehm, full", "full", ""), ("Boehm, full, direct", "direct", ""), ("Boehm", "own", "")];
     for Application { name, program, arguments } in rig.sizes.applications() {
         eprintln!("boehm: {name}");
-        let mut full = None;
-        for (row, collector, method) in
+        let (mut expected, mut untracked) = (None, u64::MAX);
+        for (row, mode, method) in
             own.into_iter().chain(rig.methods().map(|(row, method)| (row, "ooh", method)))
         {
-            let command =
-                format!("COLLECTOR={collector} OOH_METHOD={method} {program}-gc {arguments}");
+            let command = format!("COLLECTOR={mode} OOH_METHOD={method} {program}-gc {arguments}");
             let [checksum, whole, collector, tracker, count] = numbers(&served.guest, &command)?;
-            let (expected, untracked) = *full.get_or_insert((checksum, whole));
-            ensure!(checksum == expected, "{name} gave another result under {row}");
+            if matches!(mode, "full" | "direct") {
+                untracked = untracked.min(whole);
+            }
+            ensure!(
+                checksum == *expected.get_or_insert(checksum),
+                "{name} gave another result under {row}"
+            );
             if method == "epml" {
                 epml.push([excess(whole, whole - tracker), excess(whole, untracked)]);
             }

@@ -176,10 +176,14 @@ fn suite_serves_programs_and_refuses_the_rest() -> Result<()> {
     scenes.play("kills", || {
         let kib: Vec<i64> =
             guest.run("logs is_killed")?.split(' ').map(str::parse).collect::<Result<_, _>>()?;
-        // Each process has 512 KiB of logs. Its tracker's ring and list of moves go with the tracker.
+        // Each process has 512 KiB of logs, and its list of moves has 256 and goes with the tracker. The
+        // first forty leave a little in the kernel's caches.
         let [running, ended, stopped, killed] = kib[..] else { anyhow::bail!("{kib:?}") };
         println!("    KiB for each: {kib:?}");
-        assert!(running - ended >= 512 && ended < 400 && stopped < 32 && killed < 32, "{kib:?}");
+        assert!(
+            running - ended >= 512 && ended < 400 && stopped.abs() < 100 && killed - stopped < 16,
+            "{kib:?}"
+        );
         assert_eq!(guest.run("cat /sys/module/epml/refcnt")?, "0");
         Ok(())
     });
@@ -208,7 +212,10 @@ fn two_vcpus_a_migration_and_the_collectors_own_test() -> Result<()> {
         scenes.play("two vCPUs", || {
             assert_eq!(guest.run("logs wanders 2")?, [EXACT; 4].join("\n"));
             no_change_is_missed_across_full_logs(guest, "-o -p -s 9")?;
-            uses::no_change_is_missed(guest, &[("-p -s 10", "epml")])
+            uses::no_change_is_missed(
+                guest,
+                &[("-p -s 10 -r 24", "epml"), ("-o -p -s 11 -r 24", "epml")],
+            )
         });
         scenes.play("a vCPU goes and comes", || {
             let ordeal = Ordeal(guest, "epml");
@@ -249,7 +256,7 @@ fn on_other_kernels() -> Result<()> {
         let dom0 = &boot(kernel, Epml::WHOLE)?;
         let guest = &create(dom0, &pvh(kernel, Epml::ALLOW))?;
         scenes.play(kernel.name, || {
-            uses::no_change_is_missed(guest, &[("-s 5", "epml")])?;
+            uses::no_change_is_missed(guest, &[("-s 5", "epml"), ("-o -s 12", "epml")])?;
             no_change_is_missed_across_full_logs(guest, "-o -s 6")?;
             assert_eq!(guest.run("edges pins epml")?, "#! named, complete");
             the_kernel_is_unharmed(guest, "epml")
