@@ -146,7 +146,7 @@ impl<'a> Stage<'a> {
 
 #[derive(PartialEq)]
 enum Length {
-    /// Without the scenes that wait for leases to end, or boot a guest again.
+    /// Without the minute of forks, the balloon, the save and the reboot.
     Quick,
     Whole,
 }
